@@ -24,6 +24,7 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror genbench/kernels/*.h genbench/kernels/*.cpp
 	$(BIN)/hadolint --config docker/hadolint.yaml docker/Dockerfile.*
 
 image-cpu image-cuda image-neuron: image-%:
@@ -44,6 +45,7 @@ test-install: $(VENV)/.dev-installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python scripts/benchmark_engines.py
+	$(BIN)/python scripts/benchmark_kernels.py
 	$(BIN)/python scripts/benchmark_compare.py
 
 $(VENV)/.installed: pyproject.toml docker/requirements-cpu.txt

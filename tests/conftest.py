@@ -50,3 +50,20 @@ def hub(tmp_path):
 
     with HubServer(tmp_path / "hf-home") as server:
         yield server
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Dynamo still proves that the step is one graph. Generating its code is the slow part."""
+    import torch
+
+    compile_fully = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda step, **options: compile_fully(step, backend="eager", **options))
+
+
+@pytest.fixture
+def general_path(monkeypatch):
+    """`compiled` as it is on a CPU that genbench has no kernels for."""
+    from support.kernels import use_instructions
+
+    use_instructions(monkeypatch, None)

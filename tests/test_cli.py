@@ -23,7 +23,7 @@ def test_a_whole_run(llama, tmp_path):
         f"text --model {llama} --engine generate,auto --batch-size 2 --prompt-tokens 9,17 --new-tokens 5 "
         "--repeats 2 --iterations 2 --name trial --dtype float32 --no-ceilings",
         cwd=tmp_path,
-        env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cold")},
+        env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cold"), "GENBENCH_CACHE": str(tmp_path / "cold")},
     )
     assert done.returncode == 0, done.stderr
     (path,) = (tmp_path / "results").iterdir()

@@ -6,7 +6,7 @@ from genbench.engines import compiled, eager, static_cache
 from genbench.engines.chunking import Chunk, largest_chunk
 from support import faulty_model
 from support.running import run_cases
-from support.tiny import EOS, edit_json, save_checkpoint
+from support.tiny import EOS, edit_json, randomize_vectors, save_checkpoint
 
 ALL = "generate,eager,compiled"
 
@@ -33,18 +33,14 @@ def test_every_engine_gives_each_row_the_tokens_of_that_prompt_run_alone(tmp_pat
     assert cases[2].samples[0].warmup == [], "it compiled while being timed"
 
 
-def test_one_row_is_compiled_as_multiply_and_sum_with_the_same_tokens(tmp_path):
-    def set_biases(model):
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias"):
-                parameter.normal_()
-
-    generate, tuned = run_cases(model=save_checkpoint(tmp_path, "qwen2", edit=set_biases), engine="generate,auto")
+def test_one_row_is_compiled_as_multiply_and_sum_with_the_same_tokens(tmp_path, general_path):
+    folder = save_checkpoint(tmp_path, "qwen2", edit=randomize_vectors)
+    generate, tuned = run_cases(model=folder, engine="generate,auto")
     assert (tuned.variant.engine, tuned.observed["multiply_and_sum_layers"]) == ("compiled", 15)
     assert tuned.output_token_ids == generate.output_token_ids
 
 
-def test_ten_shapes_all_run_compiled_code_from_one_graph(llama):
+def test_ten_shapes_all_run_compiled_code_from_one_graph(llama, general_path):
     cases = run_cases(model=llama, engine="generate,compiled", prompt_tokens="1..46+5", new_tokens=4)
     stock, tuned = cases[:10], cases[10:]
     assert [case.observed["compiled_phases"] for case in tuned] == [["decode"]] * 10
@@ -62,7 +58,7 @@ def test_with_compiling_switched_off_the_case_says_so(llama):
     assert "compiled_phases" not in auto.observed
 
 
-def test_a_step_that_silently_runs_eagerly_is_not_called_compiled(llama):
+def test_a_step_that_silently_runs_eagerly_is_not_called_compiled(llama, general_path):
     with torch.compiler.set_stance("force_eager"):
         (case,) = run_cases(model=llama, engine="compiled")
     assert case.status == "unsupported"
@@ -111,7 +107,7 @@ def test_eos_is_ignored_and_never_suppressed(tmp_path):
     assert cases[2].observed["multiply_and_sum_layers"] == 1, "of GPT-2's layers, only the head is linear"
 
 
-def test_a_full_disk_while_compiling_is_an_error_and_no_reason_to_fall_back(llama, monkeypatch):
+def test_a_full_disk_while_compiling_is_an_error_and_no_reason_to_fall_back(llama, monkeypatch, general_path):
     def full(*_):
         raise OSError(28, "No space left on device")
 
@@ -156,7 +152,7 @@ def test_nan_in_one_row_makes_the_case_invalid(faulty, engine):
     assert {metric.value for metric in case.metrics.values()} == {None}
 
 
-def test_compiled_code_sees_nan_too(llama, monkeypatch):
+def test_compiled_code_sees_nan_too(llama, monkeypatch, general_path):
     decode = compiled.CompiledEngine._decode
 
     def poisoned(self, tokens, position):

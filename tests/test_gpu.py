@@ -131,6 +131,13 @@ def test_bitsandbytes_runs_on_the_card(llama, quantization, is_shape):
     assert "cuda" in case.observed["quantization_kernel"]
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_integer_weights_give_the_same_tokens_compiled_as_restored(llama, quantization):
+    eager, compiled = run_cases(model=llama, target="cuda", engine="eager,compiled", quantize=quantization)
+    assert (compiled.status, compiled.reason, compiled.variant.quantization_scheme) == ("ok", None, "weight-only")
+    assert compiled.output_token_ids == eager.output_token_ids
+
+
 def test_running_out_of_memory_costs_one_case(gpu):
     # Each row's cache takes 64 layers x 2 x 1,024 wide x 4 bytes x 4,002 tokens, which is 2.1 GB.
     rows = gpu.describe()[0].memory_bytes // (2 * 10**9) + 1

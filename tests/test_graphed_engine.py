@@ -1,7 +1,6 @@
 """The engine that `compiled` is on a GPU, with the CPU standing in for the graph's replay."""
 
 import pytest
-import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from genbench.engines import attention, graphed
@@ -12,13 +11,6 @@ from genbench.targets.cpu import CpuTarget
 from support.fake_gpu import replay_like_a_gpu
 from support.running import assignment, run_cases
 from support.tiny import save_checkpoint
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Dynamo still proves that the step is one static graph. Generating its code is the slow part."""
-    compile_fully = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda step, **options: compile_fully(step, backend="eager", **options))
 
 
 def test_it_gives_generates_tokens_and_shares_code_between_near_lengths(llama):

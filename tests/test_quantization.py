@@ -111,7 +111,7 @@ def test_a_model_with_no_linear_layer_is_unsupported(tmp_path):
     assert case.status == "unsupported" and "no linear layer" in case.reason
 
 
-@pytest.mark.parametrize("flags", [{"quantize": "int4"}, {"engine": "neuron"}])
+@pytest.mark.parametrize("flags", [{"engine": "neuron"}, {"engine": "neuron", "quantize": "int4"}])
 def test_a_variant_that_cannot_run_is_a_finding_not_bad_input(flags):
     assert survey(model="shape:1x1x64", **flags).cases[0].status == "unsupported"
 

@@ -36,14 +36,16 @@ def test_quick_and_offline(name, model):
 def test_standard():
     plan = load_suite("standard").plan({})
     models = ["shape:llama-3.1-8b", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
-    assert sorted(summary(plan)) == sorted(product(models, [(128, 128), (2048, 256)], [1, 4, 16], ["generate", "auto"]))
-    assert [row[0] for row in summary(plan)] == [models[0]] * 12 + [models[1]] * 12
+    work = models, [(128, 128), (2048, 256)], [1, 4, 16]
+    assert sorted(summary(plan)) == sorted(product(*work, ["generate", "auto", "auto"]))
+    assert [row[0] for row in summary(plan)] == [models[0]] * 18 + [models[1]] * 18
+    assert [case.variant.quantization for case in plan.cases] == ([None] * 12 + ["int8"] * 6) * 2
     assert plan.settings.iterations == 2
 
 
 def test_flags_override_a_suite():
     plan = load_suite("standard").plan(flags(model="me/mine", iterations="5"))
-    assert [row[0] for row in summary(plan)] == ["me/mine"] * 12
+    assert [row[0] for row in summary(plan)] == ["me/mine"] * 18
     assert plan.settings.iterations == 5
 
 

@@ -179,8 +179,8 @@ def pair_caveats(baseline: Contender, candidate: Contender) -> list[str]:
     """What differs apart from the hardware, then what colours either side."""
     old, new = baseline.case.variant, candidate.case.variant
     caveats = [
-        f"{name} {getattr(new, name)} against {getattr(old, name)}"
-        for name in ("dtype", "quantization")
+        f"{name.removesuffix('_label')} {getattr(new, name)} against {getattr(old, name)}"
+        for name in ("dtype", "quantization_label")
         if getattr(old, name) != getattr(new, name)
     ]
     shared = [caveat for caveat in baseline.entry.caveats if caveat in candidate.entry.caveats]
@@ -194,7 +194,7 @@ def pair_caveats(baseline: Contender, candidate: Contender) -> list[str]:
 
 def variant_label(variant: Variant) -> str:
     parts = [variant.engine, variant.dtype]
-    parts += [variant.quantization] if variant.quantization and variant.quantization != "none" else []
+    parts += [variant.quantization_label] if variant.quantization and variant.quantization != "none" else []
     width = plural(variant.cores, "core") if variant.cores else plural(variant.threads, "thread")
     return f"{' '.join(parts)}, {width}" + (f", length {variant.sequence_length}" if variant.sequence_length else "")
 

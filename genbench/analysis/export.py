@@ -18,7 +18,7 @@ Named = Sequence[tuple[Path, Report]]
 
 _MARKDOWN_COLUMNS = (
     *("report", "device", "model", "prompt_tokens", "new_tokens", "batch_size"),
-    *("engine", "dtype", "quantization", "threads", "cores", "status", "output_check"),
+    *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
     *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s", "e2e_s", "peak_memory_bytes"),
     *("bandwidth_utilization", "bandwidth_utilization_ceiling", "usd_per_million_tokens", "warnings", "reason"),
 )

@@ -37,7 +37,7 @@ def case_labels(case: Case) -> Labels:
         "batch": str(work.batch_size or "max"),
         "engine": variant.engine + ("*" if case.fallbacks else ""),
         "dtype": variant.dtype,
-        "quantization": variant.quantization or "?",
+        "quantization": variant.quantization_label,
         "threads": str(variant.threads),
     }
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 def engine_class(name: str, target: "Target") -> type["Engine"]:
     """Each engine lives in the module of its name, and is imported only when chosen."""
-    module = "graphed" if name == "compiled" and target.replays_graphs else name
+    module = name
+    if name == "compiled":
+        module = "graphed" if target.replays_graphs else "fused" if target.kernel_instructions() else name
     engine: type[Engine] = getattr(import_module(f"{__name__}.{module}"), f"{module.title()}Engine")
     return engine

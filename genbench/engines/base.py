@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from genbench.engines.attention import KernelWatch
+from genbench.models.integer_quantization import restoring_warnings
 from genbench.models.loading import LoadedModel, import_model_code, load_model
 from genbench.models.traffic import Traffic, study
 from genbench.report.schema import Compilation, Notice, Observed
@@ -56,8 +57,8 @@ class Engine(ABC):
             )
 
     @classmethod
-    def import_libraries(cls, assignment: Assignment) -> None:
-        import_model_code(assignment)
+    def import_libraries(cls, assignment: Assignment, target: Target) -> None:
+        import_model_code(assignment, target)
 
     @classmethod
     def load(cls, assignment: Assignment, target: Target) -> LoadedModel:
@@ -101,7 +102,10 @@ class Engine(ABC):
         return self._kernels.observed()
 
     def warnings(self) -> list[Notice]:
-        return self._kernels.warnings()
+        return self._kernels.warnings() + self._restoring_warnings()
+
+    def _restoring_warnings(self) -> list[Notice]:
+        return restoring_warnings(self.model)
 
 
 def _discard(tokens: torch.Tensor, logits: torch.Tensor | None) -> None:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,14 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from genbench.engines.eager import Choice, EagerEngine
 from genbench.engines.static_cache import Buffers
-from genbench.report.schema import Compilation, Observed
+from genbench.report.schema import Compilation, Notice, Observed
 from genbench.spec.errors import Unsupported, summarize
 from genbench.targets.base import Target
+from genbench.targets.compiler import is_host_fault
 
 # Every batch size is a graph of its own. Past torch's default of 8 it would stop compiling.
 _MAX_GRAPHS = 100_000
-# These say nothing of whether the model can compile, so they must not lead `auto` to a slower engine.
-_HOST_FAULTS = ("No space left", "Read-only file system", "Permission denied", "Killed signal", "[Errno ")
 REMEDY = "Use --engine eager."
 
 
@@ -43,12 +43,15 @@ class CompiledEngine(EagerEngine):
             raise Unsupported("torch.compile is switched off. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE.")
         super().__init__(model, target)
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_GRAPHS
-        # Only the lengths are marked as varying, so a case gets the same code whatever ran before it.
-        self._compiled_step = torch.compile(self._step, fullgraph=True, dynamic=False)
         self._write_out = False
         self._graphs_before = 0
         # A failure can take minutes, so each batch size fails only once.
         self._failures: dict[int, str] = {}
+
+    @cached_property
+    def _compiled_step(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor, bool]]:
+        # Only the lengths are marked as varying, so a case gets the same code whatever ran before it.
+        return torch.compile(self._step, fullgraph=True, dynamic=False)
 
     def graphs_compiled(self) -> int:
         return int(counters["stats"]["unique_graphs"])
@@ -56,16 +59,23 @@ class CompiledEngine(EagerEngine):
     def observed(self) -> Observed:
         return super().observed() | {
             "compiled_phases": ["decode"],
+            "decode_kernel": "torch.compile",
             "graphs_compiled": self.graphs_compiled() - self._graphs_before,
             # Quantized layers and GPT-2's Conv1D keep their library's product.
             "multiply_and_sum_layers": sum(type(each) is torch.nn.Linear for each in self.model.modules())
             * self._write_out,
         }
 
+    def _restoring_warnings(self) -> list[Notice]:
+        return [] if self._whole.rows == 1 else super()._restoring_warnings()
+
     def _prepare_decoding(self, prompt: torch.Tensor, new_tokens: int) -> Compilation | None:
-        rows, first = prompt.shape
         if new_tokens == 1:
             raise Unsupported(f"one new token has no decode step, so no compiled code would run. {REMEDY}")
+        return self._compile_decoding(prompt, new_tokens)
+
+    def _compile_decoding(self, prompt: torch.Tensor, new_tokens: int) -> Compilation | None:
+        rows, first = prompt.shape
         if rows in self._failures:
             raise Unsupported(self._failures[rows])
         self._write_out = self.target.writes_out_products(self.model.dtype, rows)
@@ -74,7 +84,7 @@ class CompiledEngine(EagerEngine):
         try:
             elapsed = self._compile(tokens, first, first + new_tokens - 2)
         except Exception as error:
-            if self.target.is_out_of_memory(error) or any(sign in str(error) for sign in _HOST_FAULTS):
+            if self.target.is_out_of_memory(error) or is_host_fault(str(error)):
                 raise
             refusal = isinstance(error, Unsupported)
             self._failures[rows] = (

@@ -1,5 +1,6 @@
 """Our own decoding loop over a static KV cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ class EagerEngine(Engine):
             reference = greedy_generate(model, prompt, _CHECK_STEPS, return_dict_in_generate=True, output_logits=True)
             self._layout = CacheLayout.of(reference)
             self._forward = CachedForward(model, self._layout)
-            self._check_against(reference)
+            self._proof = reference.sequences, torch.stack(reference.logits).float()
+            self._check_static_cache()
         self._buffers: Buffers = []
         self._whole = self._chunk = Chunk(1, 1)
 
@@ -140,20 +142,24 @@ class EagerEngine(Engine):
                 "Use --engine generate."
             )
 
-    def _check_against(self, reference: Any) -> None:
+    def _check_static_cache(self) -> None:
         """Architectures use their cache in many ways, so prove on a few tokens that this one takes ours."""
-        buffers = [each.zero_() for each in self._layout.allocate(_CHECK_ROWS, _CHECK_PROMPT + _CHECK_STEPS)]
         try:
-            steps = [self._extend(reference.sequences[:, :_CHECK_PROMPT], 0, buffers)]
-            for position in range(_CHECK_PROMPT, _CHECK_PROMPT + _CHECK_STEPS - 1):
-                steps.append(self._decode_uncompiled(reference.sequences[:, position, None], position, buffers))
-            expected = torch.stack(reference.logits).float()
-            difference = (torch.stack(steps).float() - expected).norm()
+            strays = self._strays(self._decode_uncompiled, _CHECK_TOLERANCE[self.model.dtype])
         except Exception as error:
             if self.target.is_out_of_memory(error):
                 raise
             raise Unsupported(
                 f"the model does not take a static cache ({summarize(error, 200)}). Use --engine generate."
             ) from error
-        if difference > _CHECK_TOLERANCE[self.model.dtype] * expected.norm():
+        if strays:
             raise Unsupported("the model gives other logits over a static cache. Use --engine generate.")
+
+    def _strays(self, decode: Callable[[torch.Tensor, int, Buffers], torch.Tensor], tolerance: float) -> bool:
+        """Whether a prefill and a few such steps give other logits than `generate` did."""
+        ids, expected = self._proof
+        buffers = [each.zero_() for each in self._layout.allocate(_CHECK_ROWS, _CHECK_PROMPT + _CHECK_STEPS)]
+        steps = [self._extend(ids[:, :_CHECK_PROMPT], 0, buffers).float()]
+        for position in range(_CHECK_PROMPT, _CHECK_PROMPT + _CHECK_STEPS - 1):
+            steps.append(decode(ids[:, position, None], position, buffers).float())
+        return bool((torch.stack(steps) - expected).norm() > tolerance * expected.norm())

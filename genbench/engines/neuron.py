@@ -45,7 +45,7 @@ class NeuronEngine(GenerateEngine):
         return str(assignment.compiled_folder)
 
     @classmethod
-    def import_libraries(cls, assignment: Assignment) -> None:
+    def import_libraries(cls, assignment: Assignment, target: Target) -> None:
         """Opening the target has imported them."""
 
     @classmethod

@@ -62,6 +62,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         identity=_identity(source, seed),
         vocabulary=text.vocab_size,
         quantizable_parameters=sum(each.weight.numel() for each in quantization.candidates(skeleton).values()),
+        head_parameters=head.weight.numel() if type(head := skeleton.get_output_embeddings()) is torch.nn.Linear else 0,
         checkpoint_quantization=quantization.label_of(source.config.get("quantization_config")),
     )
 

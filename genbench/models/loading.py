@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from genbench.models import integer_quantization as integers
 from genbench.models import quantization as quantizing
 from genbench.models.inspection import build_skeleton, load_config
 from genbench.models.random_weights import build_random
@@ -25,10 +26,11 @@ class LoadedModel:
     compilation: Compilation | None = None
 
 
-def import_model_code(assignment: Assignment) -> None:
+def import_model_code(assignment: Assignment, target: Target) -> None:
     """transformers imports an architecture on first use, which takes seconds that are not the model's."""
     if assignment.quantization in quantizing.BITSANDBYTES:
         quantizing.import_bitsandbytes()
+    integers.build_kernel(target, assignment.quantization, getattr(torch, assignment.dtype))
     trust = assignment.trust_remote_code
     build_skeleton(load_config(assignment.model.source, trust_remote_code=trust), trust_remote_code=trust)
 
@@ -57,29 +59,36 @@ def load_model(assignment: Assignment, target: Target) -> LoadedModel:
     tensors = {each.data_ptr(): each for each in (*model.parameters(), *quantizing.scales(model))}
     target.make_resident(list(tensors.values()))
     target.synchronize()
+    if quantization in integers.BITS:
+        observed, doubts = integers.observe(model, quantization, target)
+    else:
+        observed, doubts = quantizing.observe(model, quantization, dtype), []
     return LoadedModel(
         module=model,
         weights_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        observed={"attention": model.config._attn_implementation, **quantizing.observe(model, quantization, dtype)},
-        warnings=warnings,
+        observed={"attention": model.config._attn_implementation, **observed},
+        warnings=warnings + doubts,
+        compilation=integers.build_kernel(target, quantization, dtype),
     )
 
 
 def load_checkpoint(
     info: ModelInfo, config: Any, dtype: torch.dtype, quantization: str, target: Target, trust_remote_code: bool
 ) -> tuple[Any, list[Notice]]:
-    name, options = info.facts.name, {}
+    name = info.facts.name
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": target.device}}
     if info.checkpoint_quantization in ("bnb-nf4", "bnb-fp4"):
         # The checkpoint names a dtype to compute in, which would overrule the one on the label.
         config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    elif quantization in integers.BITS:
+        # As it was saved, it is only mapped from its file: the device never holds more than the result.
+        options = {"dtype": "auto", "device_map": {"": "cpu"}}
     elif quantization != "none" and not info.checkpoint_quantization:
         options["quantization_config"] = quantizing.loading_config(quantization, dtype)
     try:
         model, outcome = AutoModelForCausalLM.from_pretrained(
             info.source.folder,
             config=config,
-            dtype=dtype,
-            device_map={"": target.device},
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             **options,
@@ -100,8 +109,18 @@ def load_checkpoint(
         )
     if quantization in quantizing.BITSANDBYTES:
         quantizing.detach_from_checkpoint(model, dtype)
+    elif quantization in integers.BITS:
+        _round_to_integers(model, integers.BITS[quantization], dtype, target)
     warnings = []
     if unused := sorted(outcome["unexpected_keys"]):
         message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
         warnings.append(Notice(code="unused_tensors", message=message, remedy="Check that its config.json is its own."))
     return model, warnings
+
+
+def _round_to_integers(model: Any, bits: int, dtype: torch.dtype, target: Target) -> None:
+    for name in list(quantizing.candidates(model)):
+        layer = model.get_submodule(name)
+        model.set_submodule(name, integers.quantize_layer(layer, layer.weight.data, bits, dtype, target))
+    integers.quantize_head(model, dtype, target)
+    integers.move_the_rest(model, dtype, target)

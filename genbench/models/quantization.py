@@ -11,6 +11,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from genbench.models.integer_quantization import BITS
 from genbench.report.schema import Observed
 from genbench.spec.errors import BadInput, Unsupported
 from genbench.spec.model import ModelInfo
@@ -45,7 +46,8 @@ def label_of(config: dict[str, Any] | None) -> str | None:
         return f"bnb-{config.get('bnb_4bit_quant_type', 'fp4')}"
     if config.get("load_in_8bit"):
         return "bnb-int8"
-    return str(config.get("quant_method", "unknown"))
+    method = str(config.get("quant_method", "unknown"))
+    return f"stored-{method}" if method in BITS else method
 
 
 def resolve(requested: str | None, model: ModelInfo) -> str:
@@ -53,7 +55,7 @@ def resolve(requested: str | None, model: ModelInfo) -> str:
     if held and requested not in (None, held):
         raise BadInput(
             f"{model.facts.name} is already quantized as {held}, so it cannot run as {requested}. "
-            "Drop --quantize for it, or name its unquantized checkpoint."
+            f"Use --quantize {held}, or name its unquantized checkpoint."
         )
     return held or requested or "none"
 
@@ -62,14 +64,14 @@ def check_supported(quantization: str, model: ModelInfo) -> None:
     stored = model.checkpoint_quantization and not model.facts.random_weights
     if quantization == "none" or stored:
         return
-    if quantization not in BITSANDBYTES:
-        raise Unsupported(f"this version cannot quantize to {quantization}. Use {', '.join(BITSANDBYTES)}.")
+    if quantization not in (known := (*BITSANDBYTES, *BITS)):
+        raise Unsupported(f"this version cannot quantize to {quantization}. Use {', '.join(known)}.")
     if not model.quantizable_parameters:
         raise Unsupported(f"{quantization} would change nothing: the model has no linear layer but its head.")
 
 
 def candidates(model: Any) -> dict[str, Any]:
-    """The layers that bitsandbytes replaces. As in transformers, the output head is left as it is."""
+    """The linear layers but the output head, which bitsandbytes leaves as it is."""
     head = model.get_output_embeddings()
     return {
         name: module

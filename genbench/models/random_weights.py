@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from genbench.models import integer_quantization as integers
 from genbench.models import quantization as quantizing
 from genbench.targets.base import Target
 
@@ -32,6 +33,11 @@ def build_random(
         if parameter.is_meta:
             names[parameter].append(name)
 
+    def quantize(layer: nn.Module, weight: torch.Tensor) -> nn.Module:
+        if quantization in integers.BITS:
+            return integers.quantize_layer(layer, weight, integers.BITS[quantization], dtype, target)
+        return quantizing.quantize_layer(layer, weight, quantization, target.device)
+
     def materialize(deferred: nn.Parameter) -> None:
         # bitsandbytes quantizes a layer as it moves from the host to the device.
         quantized = names[deferred][0].removesuffix(".weight") in layers
@@ -40,8 +46,7 @@ def build_random(
         for name in names[deferred]:
             owner, _, attribute = name.rpartition(".")
             if owner in layers and attribute == "weight":
-                layer = quantizing.quantize_layer(layers[owner], weight.data, quantization, target.device)
-                model.set_submodule(owner, layer)
+                model.set_submodule(owner, quantize(layers[owner], weight.data))
                 target.release_freed_memory()
             else:
                 setattr(model.get_submodule(owner), attribute, weight)
@@ -49,6 +54,8 @@ def build_random(
     # Quantizing a layer takes several times its size for a moment, so layers go one at a time.
     with ThreadPoolExecutor(1 if layers else torch.get_num_threads()) as pool:
         list(pool.map(materialize, names))
+    if quantization in integers.BITS:
+        integers.quantize_head(model, dtype, target)
     return model.to(target.device)
 
 

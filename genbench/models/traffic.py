@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from genbench.engines.static_cache import CacheLayout
 from genbench.models import quantization
+from genbench.models.integer_layers import TiedEmbedding
 from genbench.report.schema import Observed
 from genbench.spec.errors import Unsupported, summarize
 
@@ -83,7 +84,7 @@ def study(model: Any) -> Traffic | str:
     heads = config.num_attention_heads
     return Traffic(
         weight_bytes=sum(tensor.nbytes for tensor in (*read.values(), *scales.values())),
-        lookup_bytes=sum(each.weight[0].nbytes for each in tables),
+        lookup_bytes=sum(map(_entry_bytes, tables)),
         body_products=sum(map(_products, others)),
         head_products=_products(head),
         layers=[
@@ -116,3 +117,7 @@ def _products(module: Any) -> int:
     if hasattr(module, "in_features"):
         return int(module.in_features * module.out_features)
     return sum(each.numel() for each in module.parameters(recurse=False) if each.dim() == 2)
+
+
+def _entry_bytes(table: nn.Embedding) -> int:
+    return table.embedding_dim * (1 if isinstance(table, TiedEmbedding) else table.weight.element_size())

@@ -6,6 +6,7 @@ from pathlib import Path
 from genbench.engines import engine_class
 from genbench.models import quantization
 from genbench.models.inspection import inspect_model
+from genbench.models.integer_quantization import scheme_on
 from genbench.report.cost import NO_PRICE, find_price
 from genbench.report.schema import Case, Environment, Notice, Status
 from genbench.runner.detection import detect
@@ -47,11 +48,13 @@ class Survey:
                 runnable[case.id] = Runnable(
                     assignment=assignment,
                     engines=engines,
-                    compiles=engine.compiles,
+                    compiles=engine.compiles or case.variant.quantization_scheme == "dynamic",
                     sharing_key=engine.sharing_key(assignment),
                 )
         if self._detected.compiler_problem and any(each.compiles for each in runnable.values()):
-            raise BadInput(self._detected.compiler_problem)
+            builds = any(case.variant.quantization_scheme == "dynamic" for case in cases.values())
+            also = " On this CPU, int8 and int4 need the compiler on every engine." if builds else ""
+            raise BadInput(self._detected.compiler_problem + also)
         variants = [case.variant for case in cases.values() if case.id in runnable]
         return Surveyed(
             environment=self._environment(variants),
@@ -174,6 +177,7 @@ class Survey:
         model = self._model(planned.work.model, planned.work.seed)
         case.model, case.work.model = model.facts, model.identity
         case.variant.quantization = quantization.resolve(planned.variant.quantization, model)
+        case.variant.quantization_scheme = scheme_on(self._target, case.variant.quantization)
         if model.source.hub_error:
             message = f"{model.source.hub_error}, so the cached revision of {model.facts.name} ran"
             remedy = "Restore the network for the latest one, or set HF_HUB_OFFLINE=1."

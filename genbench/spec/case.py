@@ -6,6 +6,8 @@ from pydantic import Field
 
 from genbench.spec.base import Data
 
+Scheme = Literal["weight-only", "dynamic"]
+
 
 class TextWork(Data):
     """What was asked. Two cases compare only if this is equal. A null is explained by the case's reason."""
@@ -24,9 +26,16 @@ class Variant(Data):
     engine: str
     dtype: str
     quantization: str | None = Field(description="'none' if none. Null only if the model was unreadable.")
+    quantization_scheme: Scheme | None = Field(
+        default=None, description="For int8 and int4: 'dynamic' if activations are rounded to int8 too. Else null."
+    )
     threads: int
     cores: int | None = Field(default=None, description="Neuron cores; null on other targets.")
     sequence_length: int | None = Field(default=None, description="The length compiled for, on Neuron; else null.")
+
+    @property
+    def quantization_label(self) -> str:
+        return " ".join(filter(None, (self.quantization or "?", self.quantization_scheme)))
 
 
 class ModelFacts(Data):

@@ -9,8 +9,14 @@ from genbench.spec.case import ModelFacts
 from genbench.spec.plan import ModelRef, TextRequest
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-# Four bits carry a float32 scale for every 64 values.
-_QUANTIZED_BYTES = {"bnb-int8": 1.0, "bnb-nf4": 0.5 + 4 / 64, "bnb-fp4": 0.5 + 4 / 64}
+# Four bits carry a float32 scale for every 64 values, or in int4 a float16 scale and offset for every 32.
+_QUANTIZED_BYTES = {
+    "bnb-int8": 1.0,
+    "bnb-nf4": 0.5 + 4 / 64,
+    "bnb-fp4": 0.5 + 4 / 64,
+    "int8": 1.0,
+    "int4": 0.5 + 4 / 32,
+}
 
 
 class WeightFile(Data):
@@ -69,6 +75,7 @@ class ModelInfo(Data):
     identity: str
     vocabulary: int
     quantizable_parameters: int
+    head_parameters: int = 0
     checkpoint_quantization: str | None
     compiled: CompiledFolder | None = None
 
@@ -83,8 +90,9 @@ class ModelInfo(Data):
             return parameters * DTYPE_BYTES[dtype]
         if quantization not in _QUANTIZED_BYTES:
             return sum(file.size_bytes for file in self.source.weights)
-        plain = (parameters - self.quantizable_parameters) * DTYPE_BYTES[dtype]
-        return plain + int(self.quantizable_parameters * _QUANTIZED_BYTES[quantization])
+        int8_head = self.head_parameters if quantization in ("int8", "int4") else 0
+        plain = (parameters - self.quantizable_parameters - int8_head) * DTYPE_BYTES[dtype]
+        return plain + int8_head + int(self.quantizable_parameters * _QUANTIZED_BYTES[quantization])
 
 
 class Assignment(Data):

@@ -12,6 +12,7 @@ from genbench.report.schema import Ceiling, Device, Notice, Observed, Reading, U
 from genbench.spec.case import Variant
 from genbench.spec.datasheets import find_datasheet
 from genbench.targets.energy import EnergyMeter
+from genbench.targets.instructions import InstructionSet
 
 Output = TypeVar("Output")
 
@@ -120,6 +121,14 @@ class Target(ABC):
 
     def writes_out_products(self, dtype: torch.dtype, rows: int) -> bool:
         """Whether compiled multiply-and-sum loops beat the matrix library for this many rows."""
+        return False
+
+    def kernel_instructions(self) -> InstructionSet | None:
+        """What genbench's own kernels are built for, if they run here."""
+        return None
+
+    def outruns_own_kernels(self, dtype: torch.dtype, rows: int) -> bool:
+        """Whether torch's products use units that those kernels do not, and this many rows can fill them."""
         return False
 
     def capture(self, step: Callable[[], Output]) -> Callable[[], Output]:

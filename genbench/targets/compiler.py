@@ -10,11 +10,21 @@ from pathlib import Path
 from genbench.spec.errors import BadInput
 
 WITHOUT_COMPILING = "or run without compiling: --engine generate,eager."
+_HOST_FAULTS = ("No space left", "Read-only file system", "Permission denied", "Killed signal", "[Errno ")
+
+
+def is_host_fault(message: str) -> bool:
+    """Such a failure says nothing of whether the code can compile, so it must not lead to a slower path."""
+    return any(sign in message for sign in _HOST_FAULTS)
+
+
+def cxx_compiler() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 def check_cxx_compiler() -> str:
     """Its version. Raises BadInput if it cannot work."""
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    compiler = cxx_compiler()
     try:
         with tempfile.TemporaryDirectory() as folder:
             trial = [compiler, "-x", "c++", "-c", "-", "-o", f"{folder}/trial.o"]

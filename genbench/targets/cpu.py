@@ -16,10 +16,12 @@ from genbench.targets.base import Target
 from genbench.targets.cgroup import read_system_file
 from genbench.targets.compiler import check_cxx_compiler
 from genbench.targets.energy import EnergyMeter, rapl_meter
+from genbench.targets.instructions import InstructionSet, best_instruction_set
 
 _NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 # The kernel and the allocator need some of what looks free.
 _GUARDED_SHARE = 0.9
+_AMX_TILE_ROWS = 16
 
 
 class CpuTarget(Target):
@@ -102,6 +104,12 @@ class CpuTarget(Target):
     def writes_out_products(self, dtype: torch.dtype, rows: int) -> bool:
         # The library's matrix-vector product can fall far short of the memory's speed.
         return dtype in (torch.float32, torch.bfloat16) and rows == 1
+
+    def kernel_instructions(self) -> InstructionSet | None:
+        return best_instruction_set(torch.backends.cpu.get_cpu_capability(), host.cpu_features())
+
+    def outruns_own_kernels(self, dtype: torch.dtype, rows: int) -> bool:
+        return dtype == torch.bfloat16 and rows >= _AMX_TILE_ROWS and "amx_bf16" in host.cpu_features()
 
     def make_resident(self, tensors: list[torch.Tensor]) -> None:
         # Weights may be mapped from their file, and are then read only when first used.

@@ -47,7 +47,7 @@ class TextWorkload(Workload):
 
     @staticmethod
     def import_libraries(assignment: Assignment, engine: str, target: Target) -> None:
-        engine_class(engine, target).import_libraries(assignment)
+        engine_class(engine, target).import_libraries(assignment, target)
         _prompts(assignment)
 
     def trial(self, assignment: Assignment, engine: str) -> Trial:
@@ -70,9 +70,12 @@ class TextTrial(Trial):
         self._runs: list[tuple[list[list[int]], list[torch.Tensor]]] = []
 
     def prepare(self) -> Compilation | None:
+        own = self._engine.prepare(self._submit(), self._new_tokens)
         # What was compiled before loading counts once, for the first case on it.
         earlier, self._model.compilation = self._model.compilation, None
-        return self._engine.prepare(self._submit(), self._new_tokens) or earlier
+        if not (earlier and own):
+            return own or earlier
+        return Compilation(time_s=earlier.time_s + own.time_s, cache="cold" if earlier.cache == "cold" else own.cache)
 
     def prime(self) -> None:
         self._engine.prime(self._submit(), self._new_tokens)

@@ -142,7 +142,9 @@ def test_the_built_in_suites_run_their_whole_work_once(tmp_path, name, cases, ar
             local = case.work.model.model_copy(update={"kind": "folder", "path": str(folder)})
             plan.cases[at] = case.model_copy(update={"work": case.work.model_copy(update={"model": local})})
     surveyed = Survey(plan, False, lambda event: None).run()
-    assert [(case.status, case.variant.engine) for case in surveyed.cases] == [("pending", "neuron")] * cases
+    plain = [case for case in surveyed.cases if case.variant.quantization == "none"]
+    assert [(case.status, case.variant.engine) for case in plain] == [("pending", "neuron")] * cases
+    assert all(case.status == "unsupported" for case in surveyed.cases if case not in plain)
     assert len({case.work for case in plan.cases}) == cases
     assert len(by_artifact(each.assignment for each in surveyed.runnable.values())) == artifacts
 

@@ -27,6 +27,7 @@ _LLAMA = {
 CONFIGS = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 48},
     "gemma2": _LLAMA | {"head_dim": 16, "sliding_window": 16, "tie_word_embeddings": False},
     "mistral": _LLAMA | {"sliding_window": 16},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64},
@@ -61,6 +62,13 @@ def save_checkpoint(folder, family="llama", *, edit=None, chat_template=CHAT_TEM
     model.save_pretrained(folder)
     make_tokenizer(chat_template).save_pretrained(folder)
     return folder
+
+
+def randomize_vectors(model):
+    """Biases start at 0 and norms at 1, where leaving one out would not show."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
 
 
 def edit_json(path, **changes):

@@ -1,0 +1,129 @@
+"""The layers of `--quantize int8` and `int4`: on genbench's own kernel where that runs, and else on torch's."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from genbench.kernels.linear import integer_linear, integer_linear_operator
+from genbench.models import packing
+from genbench.targets.base import Target
+from genbench.targets.instructions import InstructionSet
+
+# Rounding takes several float32 copies of this many values, at a time.
+_BLOCK = 2**20
+_ROUNDERS = {8: packing.round_to_int8, 4: packing.round_to_int4}
+
+
+class IntegerLinear(nn.Module):
+    codes: torch.Tensor
+    scales: torch.Tensor | None
+    weight: torch.Tensor
+
+    def __init__(self, shape: torch.Size, bias: nn.Parameter | None, bits: int, like: torch.Tensor) -> None:
+        super().__init__()
+        self.out_features, self.in_features = shape
+        self.bits, self.bias = bits, bias
+        # Models ask it for the dtype and the device. It is empty, so that one which multiplies by it fails.
+        self.register_buffer("weight", like.new_empty(0, self.in_features), persistent=False)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        """Those rows of an int8 matrix, in float32."""
+        raise NotImplementedError
+
+    def _keep(self, weight: torch.Tensor, rows: int, convert: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> None:
+        """Convert it in blocks that are multiples of `rows`."""
+        blocks = weight.split(rows * max(1, _BLOCK // (rows * self.in_features)))
+        parts = zip(*(convert(block.to(self.weight.device)) for block in blocks), strict=True)
+        self.codes, *scales = (nn.Parameter(torch.cat(each), requires_grad=False) for each in parts)
+        self.scales = scales[0] if scales else None
+
+
+class DynamicLinear(IntegerLinear):
+    """Its kernel rounds the inputs to int8 too, in groups of 32."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: nn.Parameter | None,
+        bits: int,
+        like: torch.Tensor,
+        instructions: InstructionSet,
+    ) -> None:
+        super().__init__(weight.shape, bias, bits, like)
+        self.instructions, self._tile = instructions.name, instructions.lanes
+        self._keep(weight, self._tile, self._tiled)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # The kernel would read past the weights.
+        if x.shape[-1] != self.in_features:
+            raise ValueError(f"a layer of {self.in_features} inputs was given {x.shape[-1]}")
+        product = integer_linear_operator if torch.compiler.is_compiling() else integer_linear
+        out: torch.Tensor = product(
+            x, self.codes, self.scales, self.bias, self.out_features, self.bits, self.instructions
+        )
+        return out
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        assert self.scales is not None
+        rows = self.codes[ids // self._tile, :, ids % self._tile].flatten(-2)
+        return rows[..., : self.in_features] * self.scales[ids, None]
+
+    def _tiled(self, block: torch.Tensor) -> Sequence[torch.Tensor]:
+        rounded = _ROUNDERS[self.bits](block)
+        return packing.tile_int8(rounded, self._tile) if self.bits == 8 else [packing.tile_int4(rounded, self._tile)]
+
+
+class WeightOnlyLinear(IntegerLinear):
+    """Compiled for one row, it is one loop over the codes. Otherwise it restores the matrix for each product."""
+
+    scales: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int, like: torch.Tensor) -> None:
+        super().__init__(weight.shape, bias, bits, like)
+        self._keep(weight, 1, _ROUNDERS[bits])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not (torch.compiler.is_compiling() and x.numel() == self.in_features):
+            return nn.functional.linear(x, self._restored(x.dtype), self.bias)
+        product = self._times(x.flatten().float()).view(*x.shape[:-1], -1)
+        return (product if self.bias is None else product + self.bias).to(x.dtype)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.codes[ids] * self.scales[ids, None]
+
+    def _times(self, row: torch.Tensor) -> torch.Tensor:
+        if self.bits == 8:
+            return (self.codes * row).sum(-1) * self.scales
+        first, second = nn.functional.pad(row, (0, -len(row) % packing.GROUP)).view(-1, packing.GROUP).chunk(2, -1)
+        low, high = self._halves(torch.float32)
+        return (low * first + high * second).sum((1, 2))
+
+    def _restored(self, dtype: torch.dtype) -> torch.Tensor:
+        if self.bits == 8:
+            return self.codes * self.scales[:, None].to(dtype)
+        return torch.cat(self._halves(dtype), -1).flatten(1)[:, : self.in_features]
+
+    def _halves(self, dtype: torch.dtype) -> list[torch.Tensor]:
+        scales, offsets = self.scales.to(dtype).chunk(2, -1)
+        return [torch.addcmul(offsets, codes.to(dtype), scales) for codes in (self.codes & 15, self.codes >> 4)]
+
+
+class TiedEmbedding(nn.Embedding):
+    """Reads the int8 head that it was tied to, so that the table is not kept a second time."""
+
+    def __init__(self, head: IntegerLinear) -> None:
+        super().__init__(0, head.in_features, _weight=head.weight, _freeze=True)
+        self.num_embeddings, self.head = head.out_features, head
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head.look_up(ids).to(self.weight.dtype)
+
+
+def integer_layer(
+    weight: torch.Tensor, bias: nn.Parameter | None, bits: int, dtype: torch.dtype, target: Target
+) -> IntegerLinear:
+    like = torch.empty(0, dtype=dtype, device=target.device)
+    if instructions := target.kernel_instructions():
+        return DynamicLinear(weight, bias, bits, like, instructions)
+    return WeightOnlyLinear(weight, bias, bits, like)

@@ -1,0 +1,94 @@
+"""Applying `--quantize int8` or `int4` to a model, and saying what came of it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from genbench.kernels.linear import linear_library
+from genbench.models.integer_layers import DynamicLinear, IntegerLinear, TiedEmbedding, WeightOnlyLinear, integer_layer
+from genbench.report.schema import Compilation, Notice, Observed
+from genbench.spec.case import Scheme
+from genbench.spec.errors import Unsupported, summarize
+from genbench.targets.base import Target
+
+BITS = {"int8": 8, "int4": 4}
+# It chooses the token, so its errors cost the most.
+_HEAD_BITS = 8
+
+
+def scheme_on(target: Target, quantization: str) -> Scheme | None:
+    if quantization not in BITS or not target.runs_torch:
+        return None
+    return "dynamic" if target.kernel_instructions() else "weight-only"
+
+
+def build_kernel(target: Target, quantization: str, dtype: torch.dtype) -> Compilation | None:
+    instructions = target.kernel_instructions() if quantization in BITS else None
+    return linear_library(instructions.name, dtype).compilation if instructions else None
+
+
+def quantize_layer(layer: Any, weight: torch.Tensor, bits: int, dtype: torch.dtype, target: Target) -> IntegerLinear:
+    """What `layer` becomes, had it held `weight`."""
+    return integer_layer(weight.T if isinstance(layer, Conv1D) else weight, layer.bias, bits, dtype, target)
+
+
+def quantize_head(model: Any, dtype: torch.dtype, target: Target) -> None:
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if type(head) is not nn.Linear:
+        return
+    quantized = quantize_layer(head, head.weight.data, _HEAD_BITS, dtype, target)
+    # A subclass does more than look up, so it keeps its table.
+    tied = type(table) is nn.Embedding and table.weight is head.weight
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module is head or (tied and module is table):
+            model.set_submodule(name, quantized if module is head else TiedEmbedding(quantized))
+
+
+def move_the_rest(model: Any, dtype: torch.dtype, target: Target) -> None:
+    """Copies, since one tensor that is still mapped from the checkpoint keeps all of its file in memory."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name == "bias" or not isinstance(module, IntegerLinear):
+                parameter.data = parameter.data.to(target.device, dtype, copy=True)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(target.device, copy=True)
+    model.config.dtype = dtype
+
+
+def observe(model: Any, quantization: str, target: Target) -> tuple[Observed, list[Notice]]:
+    """Raises Unsupported if the model cannot run on such layers."""
+    try:
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=target.device))
+    except Exception as error:
+        if target.is_out_of_memory(error):
+            raise
+        raise Unsupported(
+            f"this architecture does not run on {quantization} layers ({summarize(error, 160)}). Drop --quantize."
+        ) from error
+    layers = [each for each in model.modules() if isinstance(each, IntegerLinear)]
+    own = isinstance(layers[0], DynamicLinear)
+    observed: Observed = {
+        "layers_quantized": len(layers),
+        "quantization_kernel": f"genbench's, for {layers[0].instructions}" if own else "torch's operators",
+        "head_quantization": f"int{_HEAD_BITS}" if model.get_output_embeddings() in layers else "none",
+    }
+    return observed, _coverage_warnings(model, layers)
+
+
+def restoring_warnings(model: Any) -> list[Notice]:
+    if not any(isinstance(each, WeightOnlyLinear) for each in model.modules()):
+        return []
+    message = "each step restored the quantized weights to the dtype, which saves memory but costs time"
+    remedy = "On this device only --engine compiled at batch 1 reads them as they are."
+    return [Notice(code="restored_weights", message=message, remedy=remedy)]
+
+
+def _coverage_warnings(model: Any, layers: list[IntegerLinear]) -> list[Notice]:
+    others = [each for each in model.modules() if not isinstance(each, IntegerLinear | nn.Embedding)]
+    left = sum(each.numel() for module in others for each in module.parameters(recurse=False))
+    if (share := left / (left + sum(each.in_features * each.out_features for each in layers))) < 0.1:
+        return []
+    message = f"{share:.0%} of the weights are in no linear layer, and were not quantized"
+    return [Notice(code="partly_quantized", message=message, remedy="Judge its size by weights_bytes.")]

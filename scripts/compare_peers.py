@@ -1,0 +1,150 @@
+#!/usr/bin/env python3
+"""Time genbench, bare transformers, optimum-benchmark and llama-bench on the same work, and print one table.
+
+All of them stay loaded and take turns, one generation each, so that a host's drift hits them alike. Run nothing else
+meanwhile. The first run installs the peers into genbench's cache, and builds llama.cpp, which takes about 5 minutes.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from peers import install
+
+from genbench.report.statistics import over_repeats
+from genbench.targets.host import cpu_name, describe_host
+
+BASELINE = "genbench generate float32"
+# Each of genbench's variants, and the llama.cpp format of about its size.
+VARIANTS = {
+    ("generate", "float32", "none"): None,
+    ("eager", "float32", "none"): None,
+    ("compiled", "float32", "none"): "F32",
+    ("compiled", "bfloat16", "none"): "BF16",
+    ("compiled", "float32", "int8"): "Q8_0",
+    ("compiled", "float32", "int4"): "Q4_0",
+}
+
+
+class Contender(NamedTuple):
+    name: str
+    python: Path
+    # A function of peers/contenders.py, and its own arguments.
+    runner: str
+    arguments: dict[str, str]
+    rival: str | None = None
+
+
+def line_up(peers: list[str], model: Path) -> list[Contender]:
+    here, found = Path(sys.executable), []
+    if "optimum-benchmark" in peers:
+        found.append(Contender("optimum-benchmark float32", install.peers_python(), "optimum_benchmark", {}))
+    if "transformers" in peers:
+        found.append(Contender("transformers float32", here, "bare_transformers", {}))
+    for (engine, dtype, quantize), kind in VARIANTS.items():
+        rival = f"llama-bench {kind}" if kind and "llama-bench" in peers else None
+        if rival and kind:
+            files = {"program": str(install.llama_program("llama-bench")), "gguf": str(install.gguf_file(model, kind))}
+            found.append(Contender(rival, here, "llama_bench", files))
+        name = f"genbench {engine} {dtype if quantize == 'none' else quantize}"
+        found.append(Contender(name, here, "genbench", {"engine": engine, "dtype": dtype, "quantize": quantize}, rival))
+    return found
+
+
+def take_turns(contenders: list[Contender], work: dict[str, Any], log: IO[str]) -> dict[str, dict[str, Any]]:
+    """One repeat, in fresh processes."""
+    script, children, results = Path(install.__file__).with_name("contenders.py"), {}, {}
+
+    def wait_for(name: str) -> None:
+        if not (line := children[name].stdout.readline()):
+            sys.exit(f"{name} failed. See {log.name}.")
+        results[name] = json.loads(line)
+
+    try:
+        for each in contenders:
+            command = [each.python, script, each.runner, json.dumps([work, each.arguments])]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            children[each.name] = subprocess.Popen(command, text=True, **pipes)
+            wait_for(each.name)
+        for turn in range(work["rounds"]):
+            for name in list(children)[:: -1 if turn % 2 else 1]:
+                print(file=children[name].stdin, flush=True)
+                wait_for(name)
+    finally:
+        for child in children.values():
+            child.terminate()
+            child.wait()
+    return results
+
+
+def table(contenders: list[Contender], repeats: list[dict[str, dict[str, Any]]], work: dict[str, Any]) -> str:
+    def typical(name: str, figure: str) -> float:
+        return statistics.geometric_mean(statistics.median(each[name][figure]) for each in repeats)
+
+    def ratio(figure: str, above: str, below: str) -> str:
+        pairs = (zip(each[above][figure], each[below][figure], strict=True) for each in repeats)
+        found = over_repeats([statistics.median(a / b for a, b in rounds) for rounds in pairs])
+        return f"{found.value:.2f}" + (f" [{found.ci95[0]:.2f}-{found.ci95[1]:.2f}]" if found.ci95 else "")
+
+    def own(name: str, figure: str, scale: float) -> str:
+        return f"{typical(name, figure) * scale:.0f}" if figure in repeats[0][name] else ""
+
+    titles = "run", "decode tokens/s", "over `generate`", "over llama-bench", "first token ms", "over `generate`'s"
+    rows = [(*titles, "bandwidth used %", "weights MB", "peak MB"), ("---",) * 9]
+    rows += [
+        (
+            name,
+            f"{work['batch_size'] / typical(name, 'tpot_s'):.1f}",
+            ratio("tpot_s", BASELINE, name) if name != BASELINE else "",
+            ratio("tpot_s", rival, name) if rival else "",
+            own(name, "ttft_s", 1e3),
+            ratio("ttft_s", name, BASELINE) if name != BASELINE else "",
+            own(name, "bandwidth_share", 100),
+            own(name, "weights_bytes", 1e-6),
+            own(name, "peak_memory_bytes", 1e-6),
+        )
+        for name, *_, rival in contenders
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    everyone = ["transformers", "optimum-benchmark", "llama-bench"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Llama: a Hub id or a folder.")
+    parser.add_argument("--peers", nargs="*", choices=everyone, default=everyone)
+    counts = {"prompt-tokens": 128, "new-tokens": 64, "batch-size": 1, "rounds": 5, "repeats": 3}
+    for flag, default in (counts | {"threads": describe_host().allowed_cores}).items():
+        parser.add_argument(f"--{flag}", type=int, default=default, help="(default: %(default)s)")
+    work = vars(parser.parse_args())
+    peers, name = work.pop("peers"), work.pop("model")
+    if min(work.values()) < 1 or work["new_tokens"] < 2:
+        parser.error("every count must be at least 1, and --new-tokens at least 2")
+    if work["batch_size"] > 1 and "llama-bench" in peers:
+        print("llama-bench is left out: it decodes one row only.", file=sys.stderr)
+        peers.remove("llama-bench")
+    model = install.model_folder(name)
+    contenders, repeats = line_up(peers, model), []
+    meter = Contender("bandwidth", Path(sys.executable), "bandwidth", {})
+    with (install.folder() / "contenders.log").open("w") as log:
+        for repeat in range(work["repeats"]):
+            print(f"Repeat {repeat + 1} of {work['repeats']}", file=sys.stderr)
+            repeats.append(results := take_turns([*contenders, meter], work | {"model": str(model)}, log))
+            for each in (each for each in results.values() if "step_bytes" in each):
+                pairs = zip(each["tpot_s"], results["bandwidth"]["bytes_per_s"], strict=True)
+                each["bandwidth_share"] = [each["step_bytes"] / tpot / ceiling for tpot, ceiling in pairs]
+    ceilings = [rate / 1e9 for each in repeats for rate in each["bandwidth"]["bytes_per_s"]]
+    print(f"{name} on {cpu_name()}:", ", ".join(f"{flag.replace('_', ' ')} {value}" for flag, value in work.items()))
+    print(f"Measured bandwidth: {min(ceilings):.0f} to {max(ceilings):.0f} GB/s\n")
+    print(table(contenders, repeats, work))
+    exact = [each[f"genbench {engine} float32"]["tokens"] for each in repeats for engine in ("generate", "compiled")]
+    if any(tokens != exact[0] for tokens in exact):
+        sys.exit("compiled gave other tokens than generate in float32.")
+
+
+if __name__ == "__main__":
+    main()
