@@ -52,7 +52,7 @@ def test_the_default_command_measures_a_real_model(results, tmp_path, user_envir
     assert (tuned.metrics["compile_s"].cache, tuned.model.parameters) == ("cold", 134_515_008)
     assert done.stdout.endswith(f"Report: /results/{path.name}\n")
     assert {each.lstat().st_uid for each in (path, *cache.rglob("*"))} == {results.stat().st_uid}
-    assert any(cache.glob("compiled-*/*")) and any(cache.glob("huggingface/hub/models--*"))
+    assert any(cache.glob("kernels-*/*.so")) and any(cache.glob("huggingface/hub/models--*"))
 
 
 def test_the_image_is_small_and_names_its_revision():

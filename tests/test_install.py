@@ -38,5 +38,6 @@ def test_the_offline_suite_runs(tmp_path, user_environment, origin):
     shutil.rmtree(tmp_path / "venv")
     report = load_report(next((tmp_path / "results").iterdir()))
     assert [(case.variant.engine, case.status) for case in report.cases] == [("generate", "ok"), ("compiled", "ok")]
+    assert "fused step" in report.cases[1].observed["decode_kernel"], "the package lacks its C++ sources"
     commit = run("git", "-C", ROOT, "rev-parse", "HEAD").stdout.strip()
     assert report.environment.git_revision == (commit if origin == "git" else None)

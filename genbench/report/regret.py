@@ -10,7 +10,7 @@ from genbench.report.schema import Case, Quality, TokenRows
 WINDOW = 32
 # docs/method.md has the measurements behind these.
 _LIMIT_NATS = 0.2
-_FOUR_BIT_LIMITS_NATS = {"bnb-nf4": 0.75, "bnb-fp4": 1.2, "int4": 0.9}
+_FOUR_BIT_LIMITS_NATS = {"bnb-nf4": 0.75, "bnb-fp4": 1.2, "int4": 0.8}
 
 NOT_SCORED_YET = "not scored yet. Run `genbench verify` on this report"
 RANDOM_WEIGHTS = "random weights have no right output"
