@@ -64,14 +64,15 @@ def memory_over_weights(**flags):
     """The peak of loading and what stays in use, each over the weights' size, in a process of their own."""
     script = """
 import sys
-from genbench.models import loading
+from genbench.engines import engine_class
 from genbench.spec.model import Assignment
 from genbench.targets.cpu import CpuTarget
 assignment, target = Assignment.model_validate_json(sys.stdin.read()), CpuTarget()
-loading.import_model_code(assignment)
+engine = engine_class("compiled", target)
+engine.import_libraries(assignment, target)
 before = target.memory_in_use()
 target.reset_peak_memory()
-model = loading.load_model(assignment, target)
+model = engine.load(assignment, target)
 print(*((used - before) / model.weights_bytes for used in (target.peak_memory(), target.memory_in_use())))
 """
     given = assignment(**flags).model_dump_json()
@@ -86,7 +87,7 @@ def test_a_shape_is_built_with_no_wider_copy(quantization):
     assert 0.95 < peak < 1.45
 
 
-@pytest.mark.parametrize("quantization", ["none", "bnb-int8"])
+@pytest.mark.parametrize("quantization", ["none", "bnb-int8", "int8"])
 def test_loaded_memory_holds_all_the_weights_and_nothing_else_of_their_file(tmp_path, quantization):
     save_checkpoint(tmp_path, hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, dtype="bfloat16")
     _, in_use = memory_over_weights(model=tmp_path, dtype="bfloat16", quantize=quantization)

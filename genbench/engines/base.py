@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from genbench.engines.attention import KernelWatch
-from genbench.models.integer_quantization import restoring_warnings
 from genbench.models.loading import LoadedModel, import_model_code, load_model
 from genbench.models.traffic import Traffic, study
 from genbench.report.schema import Compilation, Notice, Observed
@@ -102,10 +101,11 @@ class Engine(ABC):
         return self._kernels.observed()
 
     def warnings(self) -> list[Notice]:
-        return self._kernels.warnings() + self._restoring_warnings()
+        return self._kernels.warnings()
 
-    def _restoring_warnings(self) -> list[Notice]:
-        return restoring_warnings(self.model)
+    def compiles_one_row(self) -> bool:
+        """Such a step multiplies by weight-only codes as they are."""
+        return False
 
 
 def _discard(tokens: torch.Tensor, logits: torch.Tensor | None) -> None:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from genbench.engines.eager import Choice, EagerEngine
 from genbench.engines.static_cache import Buffers
-from genbench.report.schema import Compilation, Notice, Observed
+from genbench.report.schema import Compilation, Observed
 from genbench.spec.errors import Unsupported, summarize
 from genbench.targets.base import Target
 from genbench.targets.compiler import is_host_fault
@@ -66,8 +66,8 @@ class CompiledEngine(EagerEngine):
             * self._write_out,
         }
 
-    def _restoring_warnings(self) -> list[Notice]:
-        return [] if self._whole.rows == 1 else super()._restoring_warnings()
+    def compiles_one_row(self) -> bool:
+        return self._whole.rows == 1
 
     def _prepare_decoding(self, prompt: torch.Tensor, new_tokens: int) -> Compilation | None:
         if new_tokens == 1:

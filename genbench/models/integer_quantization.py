@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from genbench.kernels.linear import linear_library
-from genbench.models.integer_layers import DynamicLinear, IntegerLinear, TiedEmbedding, WeightOnlyLinear, integer_layer
+from genbench.models.integer_layers import DynamicLinear, IntegerLinear, TiedEmbedding, integer_layer
 from genbench.report.schema import Compilation, Notice, Observed
 from genbench.spec.case import Scheme
 from genbench.spec.errors import Unsupported, summarize
@@ -16,6 +16,11 @@ from genbench.targets.base import Target
 BITS = {"int8": 8, "int4": 4}
 # It chooses the token, so its errors cost the most.
 _HEAD_BITS = 8
+RESTORED_WEIGHTS = Notice(
+    code="restored_weights",
+    message="each step restored the quantized weights to the dtype, which saves memory but costs time",
+    remedy="On this device only --engine compiled at batch 1 reads them as they are.",
+)
 
 
 def scheme_on(target: Target, quantization: str) -> Scheme | None:
@@ -74,15 +79,7 @@ def observe(model: Any, quantization: str, target: Target) -> tuple[Observed, li
         "quantization_kernel": f"genbench's, for {layers[0].instructions}" if own else "torch's operators",
         "head_quantization": f"int{_HEAD_BITS}" if model.get_output_embeddings() in layers else "none",
     }
-    return observed, _coverage_warnings(model, layers)
-
-
-def restoring_warnings(model: Any) -> list[Notice]:
-    if not any(isinstance(each, WeightOnlyLinear) for each in model.modules()):
-        return []
-    message = "each step restored the quantized weights to the dtype, which saves memory but costs time"
-    remedy = "On this device only --engine compiled at batch 1 reads them as they are."
-    return [Notice(code="restored_weights", message=message, remedy=remedy)]
+    return observed, _coverage_warnings(model, layers) + ([] if own else [RESTORED_WEIGHTS])
 
 
 def _coverage_warnings(model: Any, layers: list[IntegerLinear]) -> list[Notice]:

@@ -7,6 +7,7 @@ import torch
 from genbench.engines import engine_class
 from genbench.engines.base import Engine
 from genbench.models import quantization
+from genbench.models.integer_quantization import RESTORED_WEIGHTS
 from genbench.models.loading import LoadedModel
 from genbench.models.traffic import Traffic
 from genbench.report.regret import NOT_SCORED_YET, RANDOM_WEIGHTS
@@ -146,6 +147,8 @@ class TextTrial(Trial):
 
     def _warnings(self) -> list[Notice]:
         warnings = [*self._model.warnings, *self._engine.warnings()]
+        if RESTORED_WEIGHTS in warnings and self._engine.compiles_one_row():
+            warnings.remove(RESTORED_WEIGHTS)
         rows = self._prompts.rows
         if self._prompts.observed["prompt_source"] == "file" and len(set(map(tuple, rows))) < len(rows):
             message = "the prompt file is too short or too repetitive to give every row its own prompt"
