@@ -57,7 +57,7 @@ def products(rows: int) -> Calls:
 def decode_step(kind: type[CompiledEngine], target: CpuTarget, quantization: str) -> Callable[[], object]:
     ref = ModelRef(kind="shape", name="shape:smollm2-135m", random_weights=True)
     given = Assignment(
-        request=TextRequest(model=ref, batch_size=1, prompt_tokens=DEPTH, new_tokens=2, seed=0),
+        request=TextRequest(model=ref, batch_size=1, prompt_tokens=DEPTH, new_tokens=2, prompt=None, seed=0),
         prompt_content=None,
         model=inspect_model(ref, 0, trust_remote_code=False),
         dtype="float32",
