@@ -364,3 +364,15 @@ def test_names_cannot_steer_the_terminal(command):
     evil = machine(noisy_case(name="\x1b[2Jevil"))
     for done in (command(evil), command(evil, machine(noisy_case()))):
         assert "evil" in done.output and "\x1b" not in done.output
+
+
+def test_int8_meets_int8_where_two_cpus_differ_in_the_scheme():
+    def cpu(scheme, int8_gap, int4_gap):
+        cases = noisy_case(int8_gap, quantization="int8"), noisy_case(int4_gap, quantization="int4")
+        for each in cases:
+            each.variant.quantization_scheme = scheme
+        return machine(*cases)
+
+    rows = genbench.compare(cpu("weight-only", 0.02, 0.03), cpu("dynamic", 0.01, 0.005)).comparisons
+    pairs = {(row.baseline.variant.quantization, row.candidate.variant.quantization) for row in rows}
+    assert pairs == {("int8", "int8"), ("int4", "int4")}

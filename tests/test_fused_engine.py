@@ -7,6 +7,7 @@ from genbench.engines import fused
 from genbench.engines.fused import FusedEngine
 from genbench.kernels import step
 from genbench.models.loading import load_model
+from genbench.report.cost import paybacks
 from genbench.spec.errors import Unsupported
 from genbench.targets import host
 from genbench.targets.cpu import CpuTarget
@@ -106,6 +107,14 @@ def test_one_build_serves_every_length_and_batch(llama):
     assert all("fused step" in case.observed["decode_kernel"] for case in tuned)
     assert [case.observed["graphs_compiled"] for case in tuned] == [0] * 20
     assert [case.samples[0].compilation is not None for case in tuned] == [True] + [False] * 19
+    assert not any("no case" in getattr(payback, "reason", "") for payback, _ in paybacks(cases))
+
+
+def test_a_search_for_the_largest_batch_leaves_the_build_to_the_timed_case(llama, monkeypatch):
+    monkeypatch.setattr(step, "build", lambda *_, **__: pytest.fail("the probe built the kernel"))
+    engine = engine_for(llama)
+    engine.probe(random_ids(2, 4), 4)
+    assert len(engine._buffers[0]) == 2
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
@@ -139,13 +148,15 @@ def test_it_takes_no_model_that_it_would_compute_otherwise(tmp_path, family, con
     assert reason in step.why_no_step(load_model(given, CpuTarget()).module)
 
 
-@pytest.mark.parametrize("fault", ["wrong logits", "no build"])
+@pytest.mark.parametrize("fault", ["wrong logits", "NaN", "no build"])
 def test_a_kernel_that_fails_gives_way_to_the_general_path_with_a_warning(llama, monkeypatch, traced_only, fault):
     def refuse(*_, **__):
         raise Unsupported("c++ cannot build it.")
 
     if fault == "no build":
         monkeypatch.setattr(step, "build", refuse)
+    elif fault == "NaN":
+        monkeypatch.setattr(step.Decoder, "step", lambda self, *_: self.logits.fill_(torch.nan))
     else:
         monkeypatch.setattr(fused, "StepKernel", lambda model, _, isa: step.StepKernel(model, [1, 1], isa))
     stock, tuned = run_cases(model=llama, engine="generate,compiled")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.models.xglm import modeling_xglm
 
 from genbench.analysis.entries import variant_label
 from genbench.analysis.tables import case_labels
@@ -40,7 +41,7 @@ def test_the_variant_says_which_scheme_ran(llama, scheme, kind):
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("int8", 0.03), ("int4", 0.25)])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "xglm"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_logits_stay_near_the_checkpoints(tmp_path, scheme, kind, limit, family, dtype):
     folder = save_checkpoint(tmp_path, family, edit=randomize_vectors, initializer_range=0.05, tie_word_embeddings=True)
@@ -113,3 +114,23 @@ def test_without_a_compiler_no_engine_runs_them_in_another_way(llama, monkeypatc
     monkeypatch.setenv("CXX", "/nonexistent")
     with pytest.raises(BadInput, match=r"/nonexistent does not work.*int8"):
         survey(model=llama, engine="eager", quantize="int8")
+
+
+def test_a_model_that_edits_its_weights_as_it_runs_is_unsupported(tmp_path):
+    (case,) = run_cases(model=save_checkpoint(tmp_path, "rwkv", rescale_every=1), engine="generate", quantize="int8")
+    assert case.status == "unsupported" and "edits its weights" in case.reason
+
+
+@pytest.mark.parametrize("plain_lookup", [True, False])
+def test_a_scaled_table_is_read_from_the_head_and_any_other_is_counted(tmp_path, monkeypatch, plain_lookup):
+    if not plain_lookup:
+        monkeypatch.setattr(modeling_xglm.XGLMScaledWordEmbedding, "__module__", "a_models_own_code")
+    info, model = load(save_checkpoint(tmp_path, "xglm"), "int8")
+    assert model.module.get_input_embeddings().weight.numel() == (0 if plain_lookup else 512 * 64)
+    assert info.weights_bytes("float32", "int8") == pytest.approx(model.weights_bytes, rel=0.06)
+
+
+@needs_kernels
+def test_the_shared_kernel_is_no_engines_compile_time(llama):
+    cases = run_cases(model=llama, engine="eager", quantize="int8", batch_size="1,2")
+    assert [case.metrics["compile_s"].reason for case in cases] == ["this engine compiles nothing"] * 2

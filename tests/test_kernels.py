@@ -146,7 +146,8 @@ class TestBuilding:
             build()
         assert not list(tmp_path.glob("cache/*/*"))
 
-    def test_a_full_disk_is_an_error_and_no_reason_for_a_slower_path(self, build, tmp_path, monkeypatch):
-        self.broken_compiler(tmp_path, monkeypatch, "fatal error: No space left on device")
-        with pytest.raises(OSError, match="No space left"):
+    @pytest.mark.parametrize("fault", ["No space left on device", "virtual memory exhausted", "out of memory"])
+    def test_a_full_host_is_no_reason_for_a_slower_path(self, build, tmp_path, monkeypatch, fault):
+        self.broken_compiler(tmp_path, monkeypatch, f"fatal error: {fault}")
+        with pytest.raises(OSError, match=fault):
             build()

@@ -70,7 +70,7 @@ def rows_of(pair: Pair) -> Iterator[Row]:
 def _pair_two(baseline: list[Contender], candidate: list[Contender]) -> list[Pair]:
     same_target = baseline[0].report.environment.target == candidate[0].report.environment.target
     by_variant = {each.variant_key: each for each in reversed(baseline)}
-    if not (same_target and any(each.variant_key in by_variant for each in candidate)):
+    if not (same_target and {*map(_apart_from_scheme, baseline)} & {*map(_apart_from_scheme, candidate)}):
         return [Pair(fastest(baseline), fastest(candidate), "best of each")]
     # Where `auto` fell back on one side alone, the variants differ, and that is the very change to see.
     by_request = {each.case.id: each for each in baseline}
@@ -82,3 +82,8 @@ def _pair_two(baseline: list[Contender], candidate: list[Contender]) -> list[Pai
         elif same := requested or by_variant.get(each.variant_key):
             pairs.append(Pair(same, each, "same variant"))
     return pairs
+
+
+def _apart_from_scheme(contender: Contender) -> str:
+    """The machine chooses the scheme, so int8 still meets int8 where the two differ in it."""
+    return contender.case.variant.model_dump_json(exclude={"quantization_scheme"})

@@ -162,4 +162,6 @@ class EagerEngine(Engine):
         steps = [self._extend(ids[:, :_CHECK_PROMPT], 0, buffers).float()]
         for position in range(_CHECK_PROMPT, _CHECK_PROMPT + _CHECK_STEPS - 1):
             steps.append(decode(ids[:, position, None], position, buffers).float())
-        return bool((torch.stack(steps) - expected).norm() > tolerance * expected.norm())
+        # A model whose own logits are not finite is left to the output check.
+        agrees = (torch.stack(steps) - expected).norm() <= tolerance * expected.norm()
+        return bool(expected.isfinite().all() and not agrees)

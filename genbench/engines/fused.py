@@ -43,14 +43,10 @@ class FusedEngine(CompiledEngine):
         self._decoder = None
         super().release()
 
-    def probe(self, prompt: torch.Tensor, new_tokens: int) -> None:
-        super().probe(prompt, new_tokens)
-        if not self._reason_against(len(prompt)) and isinstance(self._kernel, StepKernel):
-            Decoder(self._kernel, self._buffers)
-
     def observed(self) -> Observed:
         if self._decoder:
-            return super().observed() | {"decode_kernel": f"genbench's fused step, for {self._instructions.name}"}
+            kernel = f"genbench's fused step, for {self._instructions.name}"
+            return super().observed() | {"decode_kernel": kernel, "compiled_for_any_batch": True}
         return super().observed() | {"no_fused_step": self._reason_against(self._whole.rows) or str(self._kernel)}
 
     def warnings(self) -> list[Notice]:

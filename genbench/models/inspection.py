@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from genbench.models import checkpoint, hub, neuron_folder, quantization
+from genbench.models.integer_quantization import keeps_tied_table
 from genbench.spec.base import digest
 from genbench.spec.case import ModelFacts
 from genbench.spec.errors import ModelUnavailable, summarize
@@ -63,6 +64,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         vocabulary=text.vocab_size,
         quantizable_parameters=sum(each.weight.numel() for each in quantization.candidates(skeleton).values()),
         head_parameters=head.weight.numel() if type(head := skeleton.get_output_embeddings()) is torch.nn.Linear else 0,
+        keeps_tied_table=keeps_tied_table(skeleton),
         checkpoint_quantization=quantization.label_of(source.config.get("quantization_config")),
     )
 
@@ -87,10 +89,10 @@ def _backport_rope(config: Any, saved: dict[str, Any]) -> None:
     config.rope_scaling = None if scaling.get("rope_type", "default") == "default" else scaling
 
 
-def build_skeleton(config: Any, *, trust_remote_code: bool) -> Any:
+def build_skeleton(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
     """The model with no memory behind its tensors."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options)
 
 
 def _find(ref: ModelRef, trust_remote_code: bool) -> ModelSource:

@@ -112,12 +112,12 @@ class WeightOnlyLinear(IntegerLinear):
 class TiedEmbedding(nn.Embedding):
     """Reads the int8 head that it was tied to, so that the table is not kept a second time."""
 
-    def __init__(self, head: IntegerLinear) -> None:
+    def __init__(self, head: IntegerLinear, scale: float) -> None:
         super().__init__(0, head.in_features, _weight=head.weight, _freeze=True)
-        self.num_embeddings, self.head = head.out_features, head
+        self.num_embeddings, self.head, self.scale = head.out_features, head, scale
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.head.look_up(ids).to(self.weight.dtype)
+        return (self.head.look_up(ids) * self.scale).to(self.weight.dtype)
 
 
 def integer_layer(

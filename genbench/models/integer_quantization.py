@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from genbench.kernels.linear import linear_library
 from genbench.models.integer_layers import DynamicLinear, IntegerLinear, TiedEmbedding, integer_layer
-from genbench.report.schema import Compilation, Notice, Observed
+from genbench.report.schema import Notice, Observed
 from genbench.spec.case import Scheme
 from genbench.spec.errors import Unsupported, summarize
 from genbench.targets.base import Target
@@ -29,9 +29,10 @@ def scheme_on(target: Target, quantization: str) -> Scheme | None:
     return "dynamic" if target.kernel_instructions() else "weight-only"
 
 
-def build_kernel(target: Target, quantization: str, dtype: torch.dtype) -> Compilation | None:
-    instructions = target.kernel_instructions() if quantization in BITS else None
-    return linear_library(instructions.name, dtype).compilation if instructions else None
+def build_kernel(target: Target, quantization: str, dtype: torch.dtype) -> None:
+    """Every engine needs it, as it would a library, so it counts as no engine's compiling."""
+    if quantization in BITS and (instructions := target.kernel_instructions()):
+        linear_library(instructions.name, dtype)
 
 
 def quantize_layer(layer: Any, weight: torch.Tensor, bits: int, dtype: torch.dtype, target: Target) -> IntegerLinear:
@@ -44,11 +45,26 @@ def quantize_head(model: Any, dtype: torch.dtype, target: Target) -> None:
     if type(head) is not nn.Linear:
         return
     quantized = quantize_layer(head, head.weight.data, _HEAD_BITS, dtype, target)
-    # A subclass does more than look up, so it keeps its table.
-    tied = type(table) is nn.Embedding and table.weight is head.weight
+    tied = _is_tied(model) and not keeps_tied_table(model)
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module is head or (tied and module is table):
-            model.set_submodule(name, quantized if module is head else TiedEmbedding(quantized))
+        if module is head:
+            model.set_submodule(name, quantized)
+        elif tied and module is table:
+            model.set_submodule(name, TiedEmbedding(quantized, float(getattr(table, "embed_scale", 1))))
+
+
+def keeps_tied_table(model: Any) -> bool:
+    """A table that does more than look up and scale cannot be read from the int8 head."""
+    if not _is_tied(model):
+        return False
+    kind = type(model.get_input_embeddings())
+    scales = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("ScaledWordEmbedding")
+    return not (kind is nn.Embedding or scales)
+
+
+def _is_tied(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return type(head) is nn.Linear and head.weight is getattr(model.get_input_embeddings(), "weight", None)
 
 
 def move_the_rest(model: Any, dtype: torch.dtype, target: Target) -> None:
@@ -64,6 +80,8 @@ def move_the_rest(model: Any, dtype: torch.dtype, target: Target) -> None:
 
 def observe(model: Any, quantization: str, target: Target) -> tuple[Observed, list[Notice]]:
     """Raises Unsupported if the model cannot run on such layers."""
+    layers = [each for each in model.modules() if isinstance(each, IntegerLinear)]
+    versions = [each.weight._version for each in layers]
     try:
         model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=target.device))
     except Exception as error:
@@ -72,7 +90,9 @@ def observe(model: Any, quantization: str, target: Target) -> tuple[Observed, li
         raise Unsupported(
             f"this architecture does not run on {quantization} layers ({summarize(error, 160)}). Drop --quantize."
         ) from error
-    layers = [each for each in model.modules() if isinstance(each, IntegerLinear)]
+    # RWKV, for one, rescales its weights at the first call.
+    if versions != [each.weight._version for each in layers]:
+        raise Unsupported(f"this architecture edits its weights, which {quantization} layers ignore. Drop --quantize.")
     own = isinstance(layers[0], DynamicLinear)
     observed: Observed = {
         "layers_quantized": len(layers),

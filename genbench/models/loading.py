@@ -68,7 +68,6 @@ def load_model(assignment: Assignment, target: Target) -> LoadedModel:
         weights_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         observed={"attention": model.config._attn_implementation, **observed},
         warnings=warnings + doubts,
-        compilation=integers.build_kernel(target, quantization, dtype),
     )
 
 
@@ -110,7 +109,7 @@ def load_checkpoint(
     if quantization in quantizing.BITSANDBYTES:
         quantizing.detach_from_checkpoint(model, dtype)
     elif quantization in integers.BITS:
-        _round_to_integers(model, integers.BITS[quantization], dtype, target)
+        _round_to_integers(model, integers.BITS[quantization], dtype, target, trust_remote_code)
     warnings = []
     if unused := sorted(outcome["unexpected_keys"]):
         message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
@@ -118,9 +117,13 @@ def load_checkpoint(
     return model, warnings
 
 
-def _round_to_integers(model: Any, bits: int, dtype: torch.dtype, target: Target) -> None:
+def _round_to_integers(model: Any, bits: int, dtype: torch.dtype, target: Target, trust_remote_code: bool) -> None:
     for name in list(quantizing.candidates(model)):
         layer = model.get_submodule(name)
         model.set_submodule(name, integers.quantize_layer(layer, layer.weight.data, bits, dtype, target))
+    skeleton = build_skeleton(model.config, trust_remote_code=trust_remote_code, dtype=dtype)
+    for name, like in skeleton.named_buffers():
+        # Some follow the model's dtype, and some, such as rotary frequencies, must not.
+        model.get_buffer(name).data = model.get_buffer(name).data.to(like.dtype)
     integers.quantize_head(model, dtype, target)
     integers.move_the_rest(model, dtype, target)

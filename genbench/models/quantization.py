@@ -67,7 +67,7 @@ def check_supported(quantization: str, model: ModelInfo) -> None:
     if quantization not in (known := (*BITSANDBYTES, *BITS)):
         raise Unsupported(f"this version cannot quantize to {quantization}. Use {', '.join(known)}.")
     if not model.quantizable_parameters:
-        raise Unsupported(f"{quantization} would change nothing: the model has no linear layer but its head.")
+        raise Unsupported(f"{quantization} would change nothing: the model has no plain linear layer but its head.")
 
 
 def candidates(model: Any) -> dict[str, Any]:

@@ -97,7 +97,8 @@ def paybacks(cases: Sequence[Case]) -> list[tuple[Metric, list[Notice]]]:
     found = []
     for case in cases:
         # A case that compiled nothing ran on the code of the last one that did.
-        code = (case.work.model, case.work.batch_size, case.variant.model_dump_json())
+        rows = None if case.observed.get("compiled_for_any_batch") else case.work.batch_size
+        code = (case.work.model, rows, case.variant.model_dump_json())
         if isinstance(own := case.metrics.get("compile_s"), MeasuredCompile):
             compiles[code] = own
         rival = min(uncompiled.get(_apart_from_engine(case), []), key=lambda each: -_rate(each).value, default=None)

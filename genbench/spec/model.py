@@ -76,6 +76,8 @@ class ModelInfo(Data):
     vocabulary: int
     quantizable_parameters: int
     head_parameters: int = 0
+    # An int8 head then comes on top of the table that it was tied to.
+    keeps_tied_table: bool = False
     checkpoint_quantization: str | None
     compiled: CompiledFolder | None = None
 
@@ -91,7 +93,8 @@ class ModelInfo(Data):
         if quantization not in _QUANTIZED_BYTES:
             return sum(file.size_bytes for file in self.source.weights)
         int8_head = self.head_parameters if quantization in ("int8", "int4") else 0
-        plain = (parameters - self.quantizable_parameters - int8_head) * DTYPE_BYTES[dtype]
+        replaced = self.quantizable_parameters + (0 if self.keeps_tied_table else int8_head)
+        plain = (parameters - replaced) * DTYPE_BYTES[dtype]
         return plain + int8_head + int(self.quantizable_parameters * _QUANTIZED_BYTES[quantization])
 
 

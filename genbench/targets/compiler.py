@@ -10,7 +10,15 @@ from pathlib import Path
 from genbench.spec.errors import BadInput
 
 WITHOUT_COMPILING = "or run without compiling: --engine generate,eager."
-_HOST_FAULTS = ("No space left", "Read-only file system", "Permission denied", "Killed signal", "[Errno ")
+_HOST_FAULTS = (
+    "No space left",
+    "Read-only file system",
+    "Permission denied",
+    "Killed signal",
+    "[Errno ",
+    "out of memory",
+    "virtual memory exhausted",
+)
 
 
 def is_host_fault(message: str) -> bool:

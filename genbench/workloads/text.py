@@ -74,9 +74,7 @@ class TextTrial(Trial):
         own = self._engine.prepare(self._submit(), self._new_tokens)
         # What was compiled before loading counts once, for the first case on it.
         earlier, self._model.compilation = self._model.compilation, None
-        if not (earlier and own):
-            return own or earlier
-        return Compilation(time_s=earlier.time_s + own.time_s, cache="cold" if earlier.cache == "cold" else own.cache)
+        return own or earlier
 
     def prime(self) -> None:
         self._engine.prime(self._submit(), self._new_tokens)

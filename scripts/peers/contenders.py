@@ -55,6 +55,8 @@ def genbench(work: Work, **variant: str) -> Figures:
     (case,) = Supervisor(plan, lambda report: None, InTurn()).run().cases
     if case.status != "ok":
         sys.exit(case.reason)
+    if doubts := [each.message for each in case.warnings if each.code == "no_fused_step"]:
+        sys.exit(doubts[0])
     times = [each.times_s for each in case.samples[0].iterations]
     return {
         "ttft_s": [each[0] for each in times],
@@ -139,3 +141,5 @@ def llama_bench(work: Work, program: str, gguf: str) -> Figures:
 if __name__ == "__main__":
     shared, own = json.loads(sys.argv[2])
     print(json.dumps(globals()[sys.argv[1]](Work(**shared), **own)), file=_channel, flush=True)
+    # Exiting takes a core for a while, and others may still have a turn to come.
+    sys.stdin.read()

@@ -31,6 +31,8 @@ CONFIGS = {
     "gemma2": _LLAMA | {"head_dim": 16, "sliding_window": 16, "tie_word_embeddings": False},
     "mistral": _LLAMA | {"sliding_window": 16},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64},
+    "xglm": {"d_model": 64, "ffn_dim": 128, "num_layers": 2, "attention_heads": 4, "pad_token_id": 2},
+    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
 }
 
