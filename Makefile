@@ -46,6 +46,7 @@ test-install: $(VENV)/.dev-installed
 benchmark: $(VENV)/.installed
 	$(BIN)/python scripts/benchmark_engines.py
 	$(BIN)/python scripts/benchmark_kernels.py
+	$(BIN)/python scripts/benchmark_vocoder.py
 	$(BIN)/python scripts/benchmark_compare.py
 
 $(VENV)/.installed: pyproject.toml docker/requirements-cpu.txt
@@ -55,6 +56,7 @@ $(VENV)/.installed: pyproject.toml docker/requirements-cpu.txt
 
 $(VENV)/.dev-installed: $(VENV)/.installed requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -c docker/requirements-cpu.txt
+	$(BIN)/python -m pip install --quiet --no-deps bigvgan==2.4.1
 	touch $@
 
 # optimum-neuron needs transformers 4.57 and Python 3.11.

@@ -10,7 +10,7 @@ from genbench.analysis.comparison import compare_reports
 from genbench.analysis.results import Comparison
 from genbench.cli.progress import SilentProgress, open_progress
 from genbench.plan import values
-from genbench.plan.options import OPTIONS, Values
+from genbench.plan.options import OPTIONS, Values, workload_of
 from genbench.plan.suites import load_suite
 from genbench.plan.sweep import build_plan
 from genbench.report import codec
@@ -26,18 +26,27 @@ Names = str | Sequence[str]
 
 
 class Options(TypedDict, total=False):
-    """The flags of `genbench text`. None is the same as leaving one out."""
+    """The flags of `genbench text`, `audio` and `vocoder`. None is the same as leaving one out."""
 
+    workload: str | None
     model: Place | Sequence[Place] | None
     source_model: Place | None
     random_weights: bool | None
     prompt_tokens: Numbers | None
     new_tokens: Numbers | None
+    duration: float | str | Sequence[float | str] | None
+    frames: Numbers | None
     batch_size: Numbers | None
     prompt_file: Place | None
     chat: Place | None
     inc_length: int | None
     max_length: int | None
+    frame_rate: float | None
+    codebooks: int | None
+    codebook_lag: int | None
+    semantic_lead: int | None
+    guidance: int | None
+    wav: Place | None
     quantize: Names | None
     engine: Names | None
     dtype: Names | None
@@ -66,7 +75,7 @@ def run(
     progress: bool = False,
     **options: Unpack[Options],
 ) -> Report:
-    """Run a suite or, with none, `genbench text`. A case that fails has its status in the report.
+    """Run a suite or, with none, the `workload` (text). A case that fails has its status in the report.
 
     `output` is a folder or a .json file, saved as results arrive; without it, no report is written. `progress`
     goes to standard error. Raises BadInput before anything is measured.
@@ -74,12 +83,15 @@ def run(
     if output == "-":
         raise BadInput("output takes a folder or a .json file. Leave it out to write none.")
     given = _read_options(dict(options))
-    plan = build_plan("text", [given]) if suite is None else load_suite(os.fspath(suite)).plan(given)
+    plan = build_plan(workload_of(given), [given]) if suite is None else load_suite(os.fspath(suite)).plan(given)
+    if suite is not None and "workload" in given:
+        raise BadInput("a suite names its own workloads. Leave out workload, or the suite.")
     with ExitStack() as stack:
         store = None if output is None else stack.enter_context(closing(ReportStore(Path(output).expanduser())))
         watcher = stack.enter_context(open_progress() if progress else SilentProgress())
         save = store.save if store else lambda _: None
-        return Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code).run()
+        attach = store.attach if store else None
+        return Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code, attach=attach).run()
 
 
 def load_report(path: Place) -> Report:

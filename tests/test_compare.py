@@ -7,11 +7,11 @@ import genbench
 from genbench.analysis.comparison_text import comparison_text
 from genbench.cli.main import main
 from genbench.report.codec import dump_report
-from genbench.report.metrics import TIMED
 from genbench.report.schema import Fallback, MeasuredCompile, Notice, Quality
 from support.fleet import machine, noisy_case
 from support.running import strict_json
 
+TIMED = ("ttft_s", "tpot_s", "prefill_tokens_per_s", "decode_tokens_per_s", "output_tokens_per_s", "e2e_s")
 COST = "usd_per_million_tokens"
 
 

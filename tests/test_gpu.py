@@ -16,6 +16,7 @@ from genbench.targets.ceilings import measure_ceilings
 from genbench.workloads.reference import Reference
 from support.running import ONCE, assert_refused, assignment, genbench, run_cases, strict_json
 from support.tiny import save_checkpoint
+from support.vocoders import random_vocoder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
@@ -148,3 +149,17 @@ def test_running_out_of_memory_costs_one_case(gpu):
 
 def test_a_hidden_card_is_no_card():
     assert_refused(genbench("detect --target cuda", env={"CUDA_VISIBLE_DEVICES": ""}), "hides every GPU")
+
+
+def test_audio_replays_a_cuda_graph():
+    (case,) = run_cases(target="cuda", workload="audio", model="shape:2x4x64", duration=1, engine="compiled")
+    assert (case.status, case.reason, case.observed["cuda_graph"]) == ("ok", None, True)
+
+
+def test_the_fused_vocoder_has_parity_under_cudnn_autotuning(tmp_path):
+    plain, fused = run_cases(target="cuda", **random_vocoder(tmp_path))
+    assert (fused.variant.engine, fused.quality.verdict, plain.observed["cudnn_autotuning"]) == (
+        "compiled",
+        "pass",
+        True,
+    )

@@ -5,7 +5,7 @@ import torch
 from transformers.models.xglm import modeling_xglm
 
 from genbench.analysis.entries import variant_label
-from genbench.analysis.tables import case_labels
+from genbench.analysis.labels import case_labels
 from genbench.models.loading import load_model
 from genbench.spec.errors import BadInput
 from genbench.targets.cpu import CpuTarget

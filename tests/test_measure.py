@@ -2,47 +2,14 @@
 
 import pytest
 
-from genbench.engines.base import Engine
 from genbench.models.loading import LoadedModel
 from genbench.runner.measure import measure
-from genbench.targets.cpu import CpuTarget
 from genbench.workloads.text import TextTrial
 from support import reports
+from support.fake_clock import Device, Scripted
 from support.running import survey
 
 NO_MODEL = LoadedModel(module=None, weights_bytes=0, observed={}, warnings=[])
-
-
-class Device(CpuTarget):
-    """Keeps the clock. Work that is queued takes its time only when someone waits for it."""
-
-    now = queued = 0.0
-
-    def synchronize(self):
-        self.now, self.queued = self.now + self.queued, 0.0
-
-    def reset_peak_memory(self):
-        pass
-
-
-class Scripted(Engine):
-    """200 ms to the first token and 20 ms to each other, unless a test says otherwise."""
-
-    calls = graphs = 0
-    slow_calls = compiling_calls = ()
-    lag = missing_tokens = 0
-
-    def generate(self, prompt, new_tokens, emit):
-        self.calls += 1
-        self.graphs += self.calls in self.compiling_calls
-        self.target.now += 50 * (self.calls in (*self.slow_calls, *self.compiling_calls))
-        for step in range(new_tokens - self.missing_tokens):
-            self.target.now += 0.02 if step else 0.2
-            self.target.queued += self.lag
-            emit(prompt[:, 0], None)
-
-    def graphs_compiled(self):
-        return self.graphs
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from genbench.report.metrics import NAMES
+from genbench.report.metrics import metric_names
 from genbench.report.schema import Compilation
 from support.reports import case, iteration, repeat
 
@@ -22,7 +22,7 @@ def test_a_batch_multiplies_rates_and_not_times():
         "generation_memory_bytes": 8 * 10**7,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
-    assert set(found) == set(NAMES)
+    assert set(found) == set(metric_names(case().work))
 
 
 def test_a_value_is_the_geometric_mean_of_each_repeats_median():

@@ -1,35 +1,22 @@
-"""Which charts a comparison gets, and which cases go into each. Whatever is left out is named in a note."""
+"""Which cases go into each chart. Whatever is left out is named in a note."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from genbench.analysis.chart_data import COLOURS, SHAPES, Axis, Chart, Panel, Point, Reading, Series
+from genbench.analysis.chart_kinds import BATCH, LABELS, REGRET, SETTINGS, Kind, kinds, limits
 from genbench.analysis.entries import variant_label
 from genbench.analysis.layout import listed
 from genbench.analysis.results import Comparison, Entry, Ranking
 from genbench.report.columns import COLUMNS
-from genbench.report.cost import COST
 from genbench.report.schema import Measured, Unknown
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped, plural
 
 MOST_PANELS = 8
 MOST_SERIES = len(SHAPES)
-_RATE, _REGRET, _BATCH, _PROMPT = "output_tokens_per_s", "regret_nats", "batch_size", "prompt_tokens"
-_LABELS = {
-    _BATCH: "batch size",
-    _PROMPT: "prompt tokens",
-    _RATE: "output tokens/s",
-    _REGRET: "mean regret, nats",
-    COST: "$ per M output tokens",
-    "ttft_s": "ms to first token",
-    "tpot_s": "ms a later token",
-    "e2e_s": "seconds to last token",
-    "bandwidth_utilization": "% of the {ceiling} ceiling",
-    "flops_utilization": "% of the {ceiling} ceiling",
-}
-_LEAST_TOPS = {_REGRET: 0.02}
+_LEAST_TOPS = {REGRET: 0.02}
 
 
 class _Case(NamedTuple):
@@ -38,38 +25,22 @@ class _Case(NamedTuple):
     setup: tuple[Hashable, ...]
 
     def reading(self, name: str) -> Reading | None:
-        if name in (_BATCH, _PROMPT):
+        if name in SETTINGS:
             return Reading(getattr(self.ranking.work, name))
-        if name == _REGRET:
+        if name == REGRET:
             return None if (regret := self.entry.quality.regret_nats) is None else Reading(regret)
         if not isinstance(found := self.entry.metrics.get(name), Measured):
             return None
         scale = COLUMNS[name].scale
         return Reading(found.value * scale, found.ci95 and (found.ci95[0] * scale, found.ci95[1] * scale))
 
+    @property
+    def rate(self) -> float:
+        return _known(self, yardstick_of(self.ranking.work).rate).value
+
     def why_none(self, name: str) -> str:
-        found = self.entry.quality if name == _REGRET else self.entry.metrics.get(name, Unknown(reason=""))
+        found = self.entry.quality if name == REGRET else self.entry.metrics.get(name, Unknown(reason=""))
         return (getattr(found, "reason", None) or "the report has no such figure").rstrip(".")
-
-
-def _requests(ranking: Ranking) -> str:
-    return f"{ranking.model_name}, {ranking.work.prompt_tokens} + {ranking.work.new_tokens} tokens"
-
-
-def _model_and_batch(ranking: Ranking) -> str:
-    return f"{ranking.model_name}, batch {ranking.work.batch_size}"
-
-
-@dataclass
-class _Kind:
-    key: str
-    title: str
-    caption: str
-    x: str
-    y: str
-    # Cases with the same title share a panel.
-    panel_title: Callable[[Ranking], str] = _requests
-    remedy: str = ""
 
 
 def report_colours(comparison: Comparison) -> dict[int, str]:
@@ -89,34 +60,7 @@ def charts(comparison: Comparison, colours: dict[int, str]) -> list[Chart]:
     if not comparison.rankings:
         return []
     plotter = _Plotter(comparison, colours)
-    return [plotter.chart(kind) for kind in _kinds(comparison)]
-
-
-def _kinds(comparison: Comparison) -> Iterator[_Kind]:
-    yield _Kind("rate", "Rate against batch size", "Higher is better. The rate counts all rows.", _BATCH, _RATE)
-    caption = "Lower is better. This time does not depend on the count of new tokens, so a line may join unlike counts."
-    yield _Kind("first-token", "First-token time against prompt length", caption, _PROMPT, "ttft_s", _model_and_batch)
-    latencies = [name for name, limit in _limits(comparison).items() if limit]
-    for latency in latencies or ["e2e_s"]:
-        caption = "Lower left is better. The price is the whole machine's."
-        title = "Cost against latency" + (f": {_LABELS[latency]}" if len(latencies) > 1 else "")
-        yield _Kind(
-            f"cost-{latency}", title, caption, latency, COST, remedy="Both a run and genbench compare take a price."
-        )
-    title = f"Share of the {comparison.ceiling} ceiling"
-    caption = "The bytes that decoding must read each second, over what the device's memory can deliver."
-    yield _Kind("bandwidth", f"{title}: bandwidth", caption, _BATCH, "bandwidth_utilization")
-    caption = "The arithmetic that prefill must do each second, over what the device can do."
-    yield _Kind("flops", f"{title}: FLOP/s", caption, _BATCH, "flops_utilization")
-    caption = (
-        "Lower right is better. Regret is how far the tokens fall short of the reference's choice. It has no interval."
-    )
-    remedy = "Regret takes real weights, and the output check."
-    yield _Kind("regret", "Regret against speed", caption, _RATE, _REGRET, remedy=remedy)
-
-
-def _limits(comparison: Comparison) -> dict[str, float | None]:
-    return {"ttft_s": comparison.max_ttft_s, "tpot_s": comparison.max_tpot_s}
+    return [plotter.chart(kind) for kind in kinds(comparison)]
 
 
 class _Plotter:
@@ -134,14 +78,14 @@ class _Plotter:
             for at, setup in enumerate(dict.fromkeys(case.setup for case in report))
         }
 
-    def chart(self, kind: _Kind) -> Chart:
+    def chart(self, kind: Kind) -> Chart:
         def title(case: _Case) -> str:
             # Regret is what quantizing pays for its speed, so there alone the two kinds share a panel.
-            apart = case.ranking.quantized and kind.y != _REGRET
+            apart = case.ranking.quantized and kind.y != REGRET
             return kind.panel_title(case.ranking) + (", quantized" if apart else "")
 
         drawn, lacking = [], []
-        for case in self._cases:
+        for case in (each for each in self._cases if each.ranking.work.workload == kind.workload):
             if absent := next((name for name in (kind.y, kind.x) if case.reading(name) is None), None):
                 lacking.append((case.why_none(absent), case.entry.name))
             else:
@@ -154,9 +98,8 @@ class _Plotter:
             titles = listed([title(group[0]) for group in rest], "; ")
             notes.append(f"Left out, past the first {MOST_PANELS}: {plural(len(rest), 'panel')} ({titles}).")
         panels = [self._panel(kind, group) for group in groups[:MOST_PANELS]]
-        if panels and kind.y in (_RATE, "ttft_s") and all(panel.as_bars for panel in panels):
-            sizes = "1,4,16" if kind.x == _BATCH else "128,512,2048"
-            notes.append(f"For a curve, run with --{kind.x.replace('_', '-')} {sizes}.")
+        if panels and kind.wants_a_curve and all(panel.as_bars for panel in panels):
+            notes.append(f"For a curve, run with {SETTINGS[kind.x]}.")
         return Chart(kind.key, kind.title, kind.caption, panels, notes)
 
     def _lacks(self, lacking: Sequence[tuple[str, str]], opening: str) -> Iterator[str]:
@@ -166,17 +109,17 @@ class _Plotter:
             yield f"{opening} for {plural(len(group), 'case')}{whose}: {group[0][0]}."
 
     def _axis(self, name: str) -> Axis:
-        limit = _limits(self._comparison).get(name)
-        label = _LABELS[name].format(ceiling=self._comparison.ceiling)
-        return Axis(label, name in (_BATCH, _PROMPT), limit and limit * COLUMNS[name].scale, _LEAST_TOPS.get(name, 0))
+        limit = limits(self._comparison).get(name)
+        label = LABELS[name].format(ceiling=self._comparison.ceiling)
+        return Axis(label, name in SETTINGS, limit and limit * COLUMNS[name].scale, _LEAST_TOPS.get(name, 0))
 
-    def _panel(self, kind: _Kind, cases: list[_Case]) -> Panel:
+    def _panel(self, kind: Kind, cases: list[_Case]) -> Panel:
         x, y = self._axis(kind.x), self._axis(kind.y)
         as_bars = x.is_setting and len({case.reading(kind.x) for case in cases}) == 1
         one_work = len({case.ranking.title for case in cases}) == 1
         batches = {case.ranking.work.batch_size for case in cases}
         title = cases[0].ranking.title if one_work else kind.panel_title(cases[0].ranking)
-        if not one_work and len(batches) == 1 and kind.x != _PROMPT:
+        if not one_work and len(batches) == 1 and kind.x not in SETTINGS.keys() - {BATCH}:
             title += f", batch {cases[0].ranking.work.batch_size}"
         title += ", quantized" if all(case.ranking.quantized for case in cases) else ""
         groups = [[case] for case in cases] if as_bars else grouped(cases, lambda case: case.setup)
@@ -195,7 +138,7 @@ class _Plotter:
                 name=variant_label(entry.variant) + (f": {group[0].ranking.title}" if as_bars and not one_work else ""),
                 colour=self._colours[entry.report],
                 shape=SHAPES[shape],
-                is_stock=entry.variant.engine == "generate",
+                is_stock=entry.variant.engine == yardstick_of(group[0].ranking.work).stock_engines[0],
                 strands=[[_point(case, kind, labelled) for case in strand] for strand in strands],
                 caveats=_caveats(group),
             )
@@ -207,7 +150,7 @@ class _Plotter:
         if rest:
             names = listed([f"{group[0].entry.name} ({variant_label(group[0].entry.variant)})" for group in rest], "; ")
             panel.notes.append(f"Left out, past {MOST_SERIES} series: {names}.")
-        references = sorted({case.entry.quality.reference or "unknown" for case in cases}) if kind.y == _REGRET else []
+        references = sorted({case.entry.quality.reference or "unknown" for case in cases}) if kind.y == REGRET else []
         if len(references) > 1:
             panel.notes.append(f"The references differ: {listed(references)}.")
         return panel
@@ -217,7 +160,7 @@ def _foremost(groups: list[list[_Case]]) -> tuple[list[list[_Case]], list[list[_
     """Those to draw and the rest. Each report's fastest come first, then its stock engine, then its others in turn."""
     turns: list[tuple[int, list[_Case]]] = []
     for report in grouped(groups, lambda group: group[0].entry.report):
-        fastest, *others = sorted(report, key=lambda group: -max(_known(case, _RATE).value for case in group))
+        fastest, *others = sorted(report, key=lambda group: -max(case.rate for case in group))
         others.sort(key=lambda group: group[0].entry.case != fastest[0].entry.stock)
         turns += enumerate([fastest, *others])
     ordered = [group for _, group in sorted(turns, key=lambda turn: turn[0])]
@@ -231,7 +174,7 @@ def _strands(cases: list[_Case], x: str) -> list[list[_Case]]:
         return len({case.reading(x) for case in strand}) == len(strand)
 
     cases = sorted(cases, key=lambda case: _known(case, x).value)
-    parts = [cases] if is_line(cases) else grouped(cases, lambda case: case.ranking.work.new_tokens)
+    parts = [cases] if is_line(cases) else grouped(cases, lambda case: case.ranking.work.steps)
     return [strand for part in parts for strand in ([part] if is_line(part) else [[case] for case in part])]
 
 
@@ -242,7 +185,7 @@ def _caveats(cases: list[_Case]) -> list[str]:
     ]
 
 
-def _point(case: _Case, kind: _Kind, labelled: bool) -> Point:
+def _point(case: _Case, kind: Kind, labelled: bool) -> Point:
     return Point(_known(case, kind.x), _known(case, kind.y), str(case.ranking.work.batch_size) if labelled else "")
 
 

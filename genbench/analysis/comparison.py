@@ -7,6 +7,7 @@ from genbench.analysis import differences, entries, pairing, ranking, regression
 from genbench.analysis.entries import Contender
 from genbench.analysis.pairing import Pair
 from genbench.analysis.results import Comparison, Source, Unpaired, Unranked
+from genbench.report.formulas import formulas_of
 from genbench.report.schema import Report
 from genbench.spec.base import grouped
 from genbench.spec.errors import BadInput
@@ -33,7 +34,9 @@ def compare_reports(
     pairs = [pair for each in paired for pair in each]
 
     limits = {name: limit for name, limit in (("ttft_s", max_ttft_s), ("tpot_s", max_tpot_s)) if limit}
-    questions = ranking.questions(everyone) if limits else []
+    if limits and everyone and not any(limits.keys() <= formulas_of(each.case.work).keys() for each in everyone):
+        raise BadInput("no case has such times: --max-ttft is for text and audio, and --max-tpot for text. Drop it.")
+    questions = ranking.questions(everyone, limits) if limits else []
     gate = None if regression_percent is None else regression.gate(everyone, pairs, names, regression_percent)
     lost = gate and gate.regressions
     if several and not (lost or any(len(_reports_of(group)) > 1 for group in (*works, *questions))):

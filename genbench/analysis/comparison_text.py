@@ -6,14 +6,9 @@ from genbench.analysis import wording
 from genbench.analysis.entries import side_label, variant_label
 from genbench.analysis.layout import fitted_grids, grid, joined
 from genbench.analysis.results import Comparison, Difference, Entry, Ranking, Row
-from genbench.report.columns import COLUMNS
-from genbench.report.cost import COST
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
 
-_RATE = "output_tokens_per_s"
-_FIGURES = ("ttft_s", "decode_tokens_per_s", "bandwidth_utilization", "flops_utilization", "energy_j_per_token", COST)
-# The other timed metrics are these turned over. --json has them all.
-_RATIOS = ("ttft_s", "decode_tokens_per_s", _RATE, COST, "energy_j_per_token")
 _LONGEST_VALUE = 44
 
 
@@ -77,25 +72,29 @@ def _choices(comparison: Comparison) -> list[str]:
 def _entries(ranking: Ranking, comparison: Comparison, width: int | None) -> list[str]:
     entries, several = ranking.entries, len(comparison.reports) > 1
     by_case = {(entry.report, entry.case): entry for entry in entries}
-    figures = [name for name in _FIGURES if any(wording.figure_words(entry, name) != "-" for entry in entries)]
+    yardstick = yardstick_of(ranking.work)
+    rate, names = yardstick.rate, (*yardstick.figures, yardstick.energy, yardstick.cost)
+    figures = [name for name in names if any(wording.figure_words(entry, name) != "-" for entry in entries)]
 
     def cells(entry: Entry) -> Iterator[str]:
         yield from [entry.name] * several
         yield variant_label(entry.variant)
-        yield wording.figure_words(entry, _RATE)
-        yield wording.figure_words(by_case.get((entry.report, entry.stock or "")), _RATE)
+        yield wording.figure_words(entry, rate)
+        yield wording.figure_words(by_case.get((entry.report, entry.stock or "")), rate)
         yield from (wording.figure_words(entry, name) for name in figures)
         yield f"{entry.devices.used}/{entry.devices.paid_for} {entry.devices.unit}"
         yield entry.quality.verdict
 
     labels = ["report"] * several + ["variant"]
-    headings = [*labels, COLUMNS[_RATE].heading, "on stock\nengine", *(COLUMNS[name].heading for name in figures)]
+    headings = [*labels, yardstick.heading(rate), "on stock\nengine", *map(yardstick.heading, figures)]
     rows = [list(cells(entry)) for entry in entries]
     return fitted_grids([*headings, "used of\npaid for", "output\ncheck"], rows, len(labels), width)
 
 
 def _ratios(rows: list[Row], comparison: Comparison) -> list[str]:
-    first, shown = rows[0], [row for row in rows if row.metric in _RATIOS]
+    first, yardstick = rows[0], yardstick_of(rows[0].work)
+    # The other timed metrics are these turned over. --json has them all.
+    shown = [row for row in rows if row.metric in (*yardstick.ratios, yardstick.cost, yardstick.energy)]
     with_stock = any(row.stock for row in shown)
 
     def cells(row: Row) -> list[str]:

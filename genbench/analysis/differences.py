@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from genbench.analysis.results import Difference
 from genbench.report.schema import Environment, Report
 from genbench.spec.base import format_bytes
-from genbench.spec.case import TextWork
 
 Facts = dict[str, str | None]
 
@@ -51,12 +50,15 @@ def differences(reports: Sequence[Report]) -> list[Difference]:
 def differing_work(reports: Sequence[Report]) -> str:
     """The fields that keep these reports' cases apart, with each report's values."""
     found = []
-    for field in TextWork.model_fields:
-        values = [{getattr(case.work, field) for case in report.cases} for report in reports]
+    for field in dict.fromkeys(name for report in reports for case in report.cases for name in vars(case.work)):
+        values = [
+            {getattr(case.work, field) for case in report.cases if field in vars(case.work)} for report in reports
+        ]
         if any(each != values[0] for each in values):
             found.append((field, values))
     if not found:
         return "They have no case whose work is known, or combine the same sizes in other ways"
+    found = found[:1] if found[0][0] == "workload" and not set.intersection(*found[0][1]) else found
     # The prompts follow from the model and the sizes, and are worth naming only when those agree.
     found = [each for each in found if each[0] != "input_hash" or len(found) == 1]
     names = {case.work.model: case.model.name for report in reports for case in report.cases}

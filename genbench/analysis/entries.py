@@ -13,11 +13,9 @@ from genbench.report.metrics import measured
 from genbench.report.regret import is_weak
 from genbench.report.schema import Case, CeilingKind, Measured, Report
 from genbench.report.statistics import ratio_interval
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import plural
-from genbench.spec.case import Variant
-
-# optimum-neuron's `generate` is both the stock path and the tuned one.
-STOCK_ENGINES = ("generate", "neuron")
+from genbench.spec.case import Variant, apart_from_batch
 
 # Warnings that colour a figure, in few words. Any other appears under its code.
 _SHORT_WARNINGS = {
@@ -55,6 +53,10 @@ class Contender:
         return self.case.status == "ok" and self.case.quality.verdict != "fail"
 
     @property
+    def is_stock(self) -> bool:
+        return self.case.variant.engine in yardstick_of(self.case.work).stock_engines
+
+    @property
     def is_quantized(self) -> bool:
         return self.case.variant.quantization not in ("none", None)
 
@@ -88,13 +90,14 @@ class Contender:
 
     def _caveats(self) -> Iterator[str]:
         case, observed = self.case, self.case.observed
-        if case.quality.verdict == "unchecked":
+        # An unchecked vocoder is the very form that the others are held to.
+        if case.quality.verdict == "unchecked" and case.work.workload != "vocoder":
             yield "random weights, so unchecked output" if case.model.random_weights else "unchecked output"
         if is_weak(case):
             yield "too few tokens for a firm output check"
         if self.report.resumed_at:
             yield "a resumed run"
-        if (length := observed.get("padded_prompt_tokens", case.work.prompt_tokens)) != case.work.prompt_tokens:
+        if (length := observed.get("padded_prompt_tokens")) not in (None, vars(case.work).get("prompt_tokens")):
             yield f"prompt padded to {length}"
         if (rows := observed.get("padded_batch_size", case.work.batch_size)) != case.work.batch_size:
             yield f"batch padded to {rows}"
@@ -157,7 +160,7 @@ def contenders(reports: Sequence[Report], names: Sequence[str]) -> list[Contende
     def setup(each: Contender) -> tuple[object, ...]:
         return each.index, each.work_key, each.case.variant.model_dump_json(exclude={"engine"})
 
-    stock = {setup(each): each for each in found if each.is_valid and each.case.variant.engine in STOCK_ENGINES}
+    stock = {setup(each): each for each in found if each.is_valid and each.is_stock}
     for each in found:
         each.stock = stock.get(setup(each))
     return found
@@ -172,7 +175,7 @@ def ratio(candidate: Measured, baseline: Measured, metric: str) -> Ratio:
 
 
 def more_is_better(metric: str) -> bool:
-    return metric.endswith("_per_s")
+    return metric.endswith("_per_s") or metric == "rtfx"
 
 
 def pair_caveats(baseline: Contender, candidate: Contender) -> list[str]:
@@ -221,13 +224,13 @@ class _Titles:
 
     def of(self, case: Case) -> str:
         work, name = case.work, self.model(case)
-        title = f"{name}, {work.prompt_tokens or '?'} + {work.new_tokens} tokens, batch {work.batch_size or 'max'}"
+        title = f"{name}, {work.size_words}, batch {work.batch_size or 'max'}"
         several = work.input_hash and len(self._inputs.get(self._sizes(case), ())) > 1
         return title + (f", input #{_start(work.input_hash)}" if several else "")
 
     @staticmethod
     def _sizes(case: Case) -> tuple[object, ...]:
-        return case.work.model, case.work.prompt_tokens, case.work.new_tokens, case.work.batch_size
+        return *apart_from_batch(case.work), case.work.batch_size
 
 
 def _start(digest: str | None) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from genbench.analysis.layout import format_figure
@@ -12,15 +13,19 @@ from genbench.report.cost import device_use
 from genbench.report.metrics import measured
 from genbench.report.schema import Case, Measured, Report
 from genbench.spec.base import printable
+from genbench.spec.errors import BadInput
+from genbench.spec.shapes import parse_audio_shape
 
 Row = dict[str, object]
 Named = Sequence[tuple[Path, Report]]
 
 _MARKDOWN_COLUMNS = (
-    *("report", "device", "model", "prompt_tokens", "new_tokens", "batch_size"),
+    *("report", "device", "model", "prompt_tokens", "new_tokens", "duration_s", "codebooks", "frames", "batch_size"),
     *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
-    *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s", "e2e_s", "peak_memory_bytes"),
-    *("bandwidth_utilization", "bandwidth_utilization_ceiling", "usd_per_million_tokens", "warnings", "reason"),
+    *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s"),
+    *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s", "peak_memory_bytes"),
+    *("bandwidth_utilization", "bandwidth_utilization_ceiling", "usd_per_million_tokens", "usd_per_audio_hour"),
+    *("warnings", "reason"),
 )
 # What a spreadsheet would run, even after spaces.
 _FORMULA = re.compile(r"\s*[=+\-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}]")
@@ -50,7 +55,7 @@ def to_markdown(reports: Named) -> str:
         value, low, high = (row.get(name + end) for end in ("", "_ci95_low", "_ci95_high"))
         if not isinstance(value, float):
             return "" if value is None else _escape_markdown(str(value))
-        has_interval = isinstance(low, float) and isinstance(high, float) and name.endswith("_s")
+        has_interval = isinstance(low, float) and isinstance(high, float) and name.endswith(("_s", "rtfx"))
         ends = " to ".join(format_figure(end) for end in (low, high) if isinstance(end, float))
         return format_figure(value) + (f" ({ends})" if has_interval else "")
 
@@ -104,6 +109,7 @@ def _labels(case: Case) -> Row:
         "case": case.id,
         **case.work.model_dump(),
         "model": case.model.name,
+        **_shape(case),
         "model_identity": case.work.model,
         "revision": case.model.revision,
         "random_weights": case.model.random_weights,
@@ -116,8 +122,17 @@ def _labels(case: Case) -> Row:
         "output_check": case.quality.verdict,
         "regret_nats": case.quality.regret_nats,
         "worst_window_nats": case.quality.worst_window_nats,
+        **({"parity_error": parity.mean_absolute_error} if (parity := case.quality.parity) else {}),
         "warnings": " ".join(dict.fromkeys(warning.code for warning in case.warnings)) or None,
     }
+
+
+def _shape(case: Case) -> Row:
+    with suppress(BadInput):
+        if case.work.workload == "audio":
+            shape = parse_audio_shape(case.model.name)
+            return {"layers": shape.layers, "heads": shape.heads, "width": shape.width}
+    return {}
 
 
 def _figures(case: Case) -> Row:

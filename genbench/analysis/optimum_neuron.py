@@ -9,12 +9,14 @@ from genbench.spec.base import grouped
 
 
 def documents(report: Report) -> Iterator[str]:
-    """The format has no place for a status, so only `ok` cases go in."""
+    """The format has no place for a status, so only `ok` text cases go in."""
 
     def setup(case: Case) -> tuple[object, ...]:
         return case.work.model, case.variant.model_dump_json(), json.dumps(case.observed.get("neuron_config"))
 
-    for cases in grouped((case for case in report.cases if case.status == "ok"), setup):
+    for cases in grouped(
+        (case for case in report.cases if case.status == "ok" and case.work.workload == "text"), setup
+    ):
         document = {
             "neuron_config": cases[0].observed.get("neuron_config"),
             "results": list(map(_result, cases)),
@@ -27,7 +29,7 @@ def documents(report: Report) -> Iterator[str]:
 
 def _result(case: Case) -> dict[str, object]:
     first, gap, rate = (measured(case, name) for name in ("ttft_s", "tpot_s", "output_tokens_per_s"))
-    assert first and rate
+    assert first and rate and case.work.workload == "text"
     new = case.work.new_tokens
     return {
         "input_length": case.work.prompt_tokens,

@@ -11,7 +11,7 @@ from genbench.analysis.entries import variant_label
 from genbench.analysis.layout import format_figure, listed
 from genbench.analysis.results import Comparison
 from genbench.report.codec import collector_paused
-from genbench.report.columns import COLUMNS
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import plural, printable
 
 
@@ -35,7 +35,7 @@ def comparison_page(comparison: Comparison) -> str:
             wording=wording,
             variant_label=variant_label,
             tables=page_tables,
-            columns=COLUMNS,
+            yardstick_of=yardstick_of,
             figure=format_figure,
             plural=plural,
             listed=listed,

@@ -9,31 +9,15 @@ from genbench.analysis.entries import variant_label
 from genbench.analysis.layout import format_interval
 from genbench.analysis.results import Choice, Comparison, Entry, Lead, Ranking, Row, Side
 from genbench.report.columns import COLUMNS
-from genbench.report.cost import COST
 from genbench.report.schema import Measured, MeasuredCompile
+from genbench.report.yardsticks import Yardstick, yardstick_of
 from genbench.spec.base import grouped
-from genbench.spec.case import TextWork
+from genbench.spec.case import Work
 
 # A browser crawls under many more rows than this.
 MOST_CASES_IN_EVIDENCE = 2000
-RATE = "output_tokens_per_s"
-_FIGURES = (
-    "ttft_s",
-    "decode_tokens_per_s",
-    "e2e_s",
-    "bandwidth_utilization",
-    "flops_utilization",
-    "energy_j_per_token",
-)
 # Each target counts these in its own way, so they stand beside each other within one report alone.
 _OWN_FIGURES = ("peak_memory_bytes", "compile_s")
-RATIOS = {
-    RATE: "output rate",
-    "ttft_s": "first-token time",
-    "decode_tokens_per_s": "decode rate",
-    COST: "cost",
-    "energy_j_per_token": "energy",
-}
 
 
 class Answer(NamedTuple):
@@ -41,6 +25,7 @@ class Answer(NamedTuple):
 
     lead: Lead
     metric: str
+    is_speed: bool
     sentence: str
     # The first, then the second if there is one, each with its case on the stock engine.
     sides: list[tuple[Entry, Entry | None]]
@@ -64,8 +49,10 @@ class Evidence(NamedTuple):
     """Of one piece of work."""
 
     rankings: list[Ranking]
+    yardstick: Yardstick
     figures: list[str]
-    ratio_metrics: list[str]
+    # Each with its heading.
+    ratio_metrics: dict[str, str]
     # For each pair of cases, its rows by metric.
     pairs: list[dict[str, Row]]
 
@@ -101,10 +88,15 @@ def findings(comparison: Comparison) -> Iterator[Finding]:
     """The unquantized first."""
     for ranking in sorted(comparison.rankings, key=lambda ranking: ranking.quantized):
         sides = {(entry.report, entry.case): (entry, stock) for entry, stock in with_stock(ranking)}
-        leads = ((ranking.fastest, RATE), (ranking.cheapest, COST))
+        yardstick = yardstick_of(ranking.work)
+        leads = ((ranking.fastest, yardstick.rate), (ranking.cheapest, yardstick.cost))
         answers = [
             Answer(
-                lead, metric, sentence, [sides[each.report, each.case] for each in (lead.first, lead.second) if each]
+                lead,
+                metric,
+                metric == yardstick.rate,
+                sentence,
+                [sides[each.report, each.case] for each in (lead.first, lead.second) if each],
             )
             for (lead, metric), (sentence, _) in zip(leads, wording.answers(ranking, comparison), strict=False)
             if lead
@@ -119,8 +111,8 @@ def tallies(found: Sequence[Finding], several: bool) -> Iterator[Tally]:
         return side.report if several else variant_label(side.variant)
 
     for kind in grouped(found, lambda each: each.ranking.quantized):
-        for metric, title in ((RATE, "Fastest"), (COST, "Cheapest")):
-            leads = [answer.lead for each in kind for answer in each.answers if answer.metric == metric]
+        for is_speed, title in ((True, "Fastest"), (False, "Cheapest")):
+            leads = [answer.lead for each in kind for answer in each.answers if answer.is_speed == is_speed]
             # Beating its own other variants is no win over another report.
             opposed = [
                 lead for lead in leads if lead.second and not (several and lead.second.report == lead.first.report)
@@ -147,24 +139,28 @@ def evidence(comparison: Comparison) -> tuple[list[Evidence], int]:
 
     rows = {work_key(group[0]): group for group in grouped(comparison.comparisons, work_key)}
     works, room = grouped(comparison.rankings, work_key), MOST_CASES_IN_EVIDENCE
-    names = (*_FIGURES, COST, *(_OWN_FIGURES if len(comparison.reports) == 1 else ()))
+    own = _OWN_FIGURES if len(comparison.reports) == 1 else ()
     found: list[Evidence] = []
     for rankings in works:
         entries = [entry for ranking in rankings for entry in ranking.entries]
         room -= len(entries)
         if room < 0 and found:
             break
-        shown = [row for row in rows.get(work_key(rankings[0]), []) if row.metric in RATIOS]
+        yardstick = yardstick_of(rankings[0].work)
+        names = (*yardstick.figures, "e2e_s", yardstick.energy, yardstick.cost, *own)
+        ratios = {yardstick.rate: ""} | yardstick.ratios | {yardstick.cost: "cost", yardstick.energy: "energy"}
+        shown = [row for row in rows.get(work_key(rankings[0]), []) if row.metric in ratios]
         pairs = grouped(
             shown, lambda row: (row.baseline.report, row.baseline.case, row.candidate.report, row.candidate.case)
         )
         found.append(
             Evidence(
                 rankings=rankings,
+                yardstick=yardstick,
                 figures=[
                     name for name in names if any(isinstance(each.metrics.get(name), Measured) for each in entries)
                 ],
-                ratio_metrics=[name for name in RATIOS if any(row.metric == name for row in shown)],
+                ratio_metrics={name: ratios[name] for name in ratios if any(row.metric == name for row in shown)},
                 pairs=[{row.metric: row for row in pair} for pair in pairs],
             )
         )
@@ -175,5 +171,5 @@ def pair_notes(pair: dict[str, Row]) -> list[str]:
     return list(dict.fromkeys(caveat for row in pair.values() for caveat in row.caveats))
 
 
-def _work_key(work: TextWork) -> tuple[object, ...]:
+def _work_key(work: Work) -> tuple[object, ...]:
     return tuple(vars(work).values())

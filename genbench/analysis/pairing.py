@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from genbench.analysis.entries import STOCK_ENGINES, Contender, pair_caveats, ratio
+from genbench.analysis.entries import Contender, pair_caveats, ratio
 from genbench.analysis.results import Pairing, Row
-from genbench.report.cost import COST
-from genbench.report.metrics import TIMED, measured
+from genbench.report.formulas import formulas_of
+from genbench.report.metrics import measured
 from genbench.report.schema import Sourced
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
-
-_ENERGY = "energy_j_per_token"
 
 
 class Pair(NamedTuple):
@@ -26,7 +25,7 @@ def fastest(contenders: Sequence[Contender]) -> Contender:
 def pairs_within(contenders: Sequence[Contender]) -> list[Pair]:
     """Each variant against the plainest: the stock engine, unquantized, where that ran."""
     valid = [each for each in contenders if each.is_valid]
-    plainest = sorted(valid, key=lambda each: (each.is_quantized, each.case.variant.engine not in STOCK_ENGINES))
+    plainest = sorted(valid, key=lambda each: (each.is_quantized, not each.is_stock))
     return [Pair(plainest[0], each, "within one report") for each in valid if each is not plainest[0]]
 
 
@@ -43,11 +42,12 @@ def pairs_between(contenders: Sequence[Contender]) -> list[Pair]:
 def rows_of(pair: Pair) -> Iterator[Row]:
     baseline, candidate = pair.baseline, pair.candidate
     caveats = pair_caveats(baseline, candidate)
-    for metric in (*TIMED, COST, _ENERGY):
+    yardstick = yardstick_of(baseline.case.work)
+    for metric in (*formulas_of(baseline.case.work), yardstick.cost, yardstick.energy):
         old, new = measured(baseline.case, metric), measured(candidate.case, metric)
         if old is None or new is None:
             continue
-        scopes = {each.source for each in (old, new) if metric == _ENERGY and isinstance(each, Sourced)}
+        scopes = {each.source for each in (old, new) if metric == yardstick.energy and isinstance(each, Sourced)}
         stock = None
         if pair.pairing == "best of each" and baseline.stock and candidate.stock:
             old_stock, new_stock = measured(baseline.stock.case, metric), measured(candidate.stock.case, metric)

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from genbench.analysis.entries import Contender, pair_caveats, ratio, variant_label
 from genbench.analysis.layout import listed
 from genbench.analysis.results import Choice, Lead, Ranking
-from genbench.report.cost import COST
+from genbench.report.formulas import formulas_of
 from genbench.report.metrics import measured
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
+from genbench.spec.case import apart_from_batch
 
-_RATE = "output_tokens_per_s"
 _LIMIT_WORDS = {"ttft_s": "--max-ttft", "tpot_s": "--max-tpot"}
 
 
@@ -20,32 +21,31 @@ def rankings(contenders: Sequence[Contender], names: Sequence[str]) -> list[Rank
     return [_ranking(kind, names) for kind in kinds if any(each.is_valid for each in kind)]
 
 
-def questions(contenders: Sequence[Contender]) -> list[list[Contender]]:
-    """The cases that could serve the same requests. The batch size is then the user's to choose."""
-
-    def requests(each: Contender) -> tuple[object, ...]:
-        work = each.case.work
-        return work.model, work.prompt_tokens, work.new_tokens, each.is_quantized
-
-    return [group for group in grouped(contenders, requests) if any(each.is_valid for each in group)]
+def questions(contenders: Sequence[Contender], limits: dict[str, float]) -> list[list[Contender]]:
+    """The cases that could serve the same requests, and have such times. The batch size is the user's to choose."""
+    timed = [each for each in contenders if limits.keys() <= formulas_of(each.case.work).keys()]
+    groups = grouped(timed, lambda each: (*apart_from_batch(each.case.work), each.is_quantized))
+    return [group for group in groups if any(each.is_valid for each in group)]
 
 
 def cheapest_within(contenders: Sequence[Contender], limits: dict[str, float], names: Sequence[str]) -> Choice:
     valid = [each for each in contenders if each.is_valid]
+    yardstick = yardstick_of(valid[0].case.work)
+    cost = yardstick.cost
     # On one machine, the highest rate is the lowest cost at any price.
-    metric, sign = (COST, 1) if all(measured(each.case, COST) for each in valid) else (_RATE, -1)
+    metric, sign = (cost, 1) if all(measured(each.case, cost) for each in valid) else (yardstick.rate, -1)
     within = [each for each in valid if _overshoot(each, limits) <= 1]
     within.sort(key=lambda each: sign * each.figure(metric).value)
     best, second = (within[0], _nearest_rival(within, metric)) if within else (None, None)
     over_next, notes = None, best.entry.caveats if best else [_nearest_miss(valid, limits)]
     if best and second:
         over, under = (best, second)[::sign]
-        over_next, notes = ratio(over.figure(metric), under.figure(metric), COST), pair_caveats(second, best)
+        over_next, notes = ratio(over.figure(metric), under.figure(metric), cost), pair_caveats(second, best)
     if best:
         too_slow = [names[at] for at in sorted({each.index for each in valid} - {each.index for each in within})]
         notes = [*_borderline(best, limits), *notes, *[f"not within the limits: {listed(too_slow)}"] * bool(too_slow)]
     return Choice(
-        title=valid[0].title.rpartition(" tokens, batch ")[0] + " tokens",
+        title=valid[0].title.rpartition(", batch ")[0],
         quantized=valid[0].is_quantized,
         entry=best.entry if best else None,
         work=best.case.work if best else None,
@@ -58,15 +58,17 @@ def cheapest_within(contenders: Sequence[Contender], limits: dict[str, float], n
 
 def _ranking(contenders: list[Contender], names: Sequence[str]) -> Ranking:
     by_time = sorted((each for each in contenders if each.is_valid), key=lambda each: each.figure("e2e_s").value)
-    priced = all(measured(each.case, COST) for each in by_time)
+    yardstick = yardstick_of(by_time[0].case.work)
+    cost = yardstick.cost
+    priced = all(measured(each.case, cost) for each in by_time)
     return Ranking(
         work=by_time[0].case.work,
         model_name=by_time[0].model_name,
         title=by_time[0].title,
         quantized=by_time[0].is_quantized,
         entries=[each.entry for each in by_time],
-        fastest=_lead(by_time, _RATE),
-        cheapest=_lead(sorted(by_time, key=lambda each: each.figure(COST).value), COST) if priced else None,
+        fastest=_lead(by_time, yardstick.rate),
+        cheapest=_lead(sorted(by_time, key=lambda each: each.figure(cost).value), cost) if priced else None,
         gaps=_gaps(contenders, names),
     )
 

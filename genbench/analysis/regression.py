@@ -10,7 +10,7 @@ from genbench.report.statistics import ratio_interval
 from genbench.spec.base import grouped
 
 # The rates are these turned over. Counting them too would only widen every interval.
-_TIMES = ("ttft_s", "tpot_s", "e2e_s")
+_TIMES = ("ttft_s", "tpot_s", "decode_step_s", "e2e_s")
 
 
 def gate(contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence[str], percent: float) -> Gate:
@@ -81,7 +81,7 @@ def _loss(old: Contender, new: Contender, percent: float) -> str | None:
 
 def _only_the_batch_differs(old: Contender, new: Contender) -> bool:
     """As between two searches for the largest."""
-    changed = {name for name, value in old.case.work if value != getattr(new.case.work, name)}
+    changed = {name for name, value in old.case.work if value != getattr(new.case.work, name, None)}
     return changed == {"batch_size", "input_hash"}
 
 

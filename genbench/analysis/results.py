@@ -7,7 +7,7 @@ from pydantic import Field
 from genbench.report.cost import DeviceUse
 from genbench.report.schema import CeilingKind, Environment, Metric, Quality, Status
 from genbench.spec.base import Data
-from genbench.spec.case import TextWork, Variant
+from genbench.spec.case import Variant, Work
 
 Verdict = Literal["better", "worse", "inconclusive"]
 Pairing = Literal["same variant", "same request", "best of each", "within one report"]
@@ -38,7 +38,7 @@ class Ratio(Data):
 
 
 class Row(Ratio):
-    work: TextWork
+    work: Work
     baseline: Side
     candidate: Side
     metric: str
@@ -72,13 +72,13 @@ class Lead(Data):
 class Ranking(Data):
     """The valid cases of one piece of work, by rising `e2e_s`. Quantized ones rank apart from the others."""
 
-    work: TextWork
+    work: Work
     model_name: str
     title: str
     quantized: bool
     entries: list[Entry]
-    fastest: Lead = Field(description="By output_tokens_per_s.")
-    cheapest: Lead | None = Field(description="By usd_per_million_tokens; null unless every entry has a price.")
+    fastest: Lead = Field(description="By output_tokens_per_s, or for audio and vocoders by audio_s_per_s.")
+    cheapest: Lead | None = Field(description="By the cost of that output; null unless every entry has a price.")
     gaps: list[str] = Field(description="The rivals that failed or are missing, for which the leads cannot speak.")
 
 
@@ -93,7 +93,7 @@ class Unranked(Side):
 class Unpaired(Data):
     """Work that has no ratio, and why."""
 
-    work: TextWork
+    work: Work
     title: str
     reports: list[int]
     reason: str
@@ -110,10 +110,10 @@ class Choice(Data):
     title: str
     quantized: bool
     entry: Entry | None = Field(description="Null if none is within the limits.")
-    work: TextWork | None
+    work: Work | None
     over_next: Ratio | None = Field(description="Its cost over its nearest rival's, chosen as for a Lead.")
     next: Side | None
-    next_work: TextWork | None
+    next_work: Work | None
     notes: list[str]
 
 

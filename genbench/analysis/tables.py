@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from genbench.analysis import findings
+from genbench.analysis.labels import by_workload, distinct_labels, planned_labels, shared_labels, varying
 from genbench.analysis.layout import fitted_grids, format_figure, format_interval, grid, joined
-from genbench.report.columns import COLUMNS, DEFAULT_COLUMNS, WHERE_MEASURED
-from genbench.report.cost import COST, device_use
+from genbench.report.columns import COLUMNS
+from genbench.report.cost import device_use
 from genbench.report.regret import WINDOW, is_weak
 from genbench.report.schema import (
     OWN_CHAT_TEMPLATE,
@@ -19,62 +21,39 @@ from genbench.report.schema import (
     Unknown,
 )
 from genbench.report.utilization import SHARES, preferred_kind
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import format_bytes, grouped, plural
 from genbench.spec.plan import Plan, PlannedCase
 
-Labels = dict[str, str]
 _PADDED, _CHECK = "padded_prompt_tokens", "check"
 _HEADINGS = {_PADDED: "prompt\npadded to", _CHECK: "output\ncheck"}
 
 
-def case_labels(case: Case) -> Labels:
-    work, variant, model = case.work, case.variant, case.model
-    random = model.random_weights and not model.name.startswith("shape:")
-    return {
-        "model": model.name + (" (random weights)" if random else ""),
-        "prompt": str(work.prompt_tokens or "?"),
-        "new": str(work.new_tokens),
-        "batch": str(work.batch_size or "max"),
-        "engine": variant.engine + ("*" if case.fallbacks else ""),
-        "dtype": variant.dtype,
-        "quantization": variant.quantization_label,
-        "threads": str(variant.threads),
-    }
-
-
-def distinct_labels(report: Report) -> list[Labels]:
-    """Each case's labels, with enough added that different work never looks the same."""
-    rows = [case_labels(case) for case in report.cases]
-    identities: dict[str, set[str]] = {}
-    for case in report.cases:
-        identities.setdefault(case.model.name, set()).update([case.work.model] if case.work.model else [])
-    prompts = {planned.id: planned.work.prompt for planned in report.plan.cases}
-    for case, row in zip(report.cases, rows, strict=True):
-        if report.environment.target == "neuron":
-            row["cores"] = str(case.variant.cores or "-")
-        if case.work.model and len(identities[case.model.name]) > 1:
-            row["model"] += f" #{case.work.model.removeprefix('sha256:')[:6]}"
-        if any(prompts.values()):
-            row["input"] = prompt.name if (prompt := prompts.get(case.id)) else "built-in"
-    return rows
-
-
-def varying(rows: Sequence[Labels]) -> list[str]:
-    return [name for name in rows[0] if len({row[name] for row in rows}) > 1] if rows else []
-
-
 def report_text(report: Report, width: int | None = None) -> str:
+    return reports_text([report], width)
+
+
+def reports_text(reports: Sequence[Report], width: int | None = None) -> str:
+    sections = []
+    for report in reports:
+        title = f"{report.plan.settings.name}: {report.status}, on {describe_machine(report.environment)}"
+        tables = "\n\n".join(_table(part, width) for part in by_workload(report))
+        sections += [f"{joined([title])}\n{tables}".rstrip(), joined(findings.recordings(report))]
+    return "\n\n".join(filter(None, [*sections, joined(findings.both_stages(reports, width))]))
+
+
+def _table(report: Report, width: int | None) -> str:
+    """For the cases of one workload."""
     settings, labels = report.plan.settings, distinct_labels(report)
     shown = varying(labels) or ["engine"]
-    columns = _columns(report)
+    columns, yardstick = _columns(report), yardstick_of(report.cases[0].work)
     rows = [
         [*(label[name] for name in shown), case.status, *(_figure(case, name) for name in columns)]
         for case, label in zip(report.cases, labels, strict=True)
     ]
-    headings = [*shown, "status", *(_HEADINGS.get(name) or COLUMNS[name].heading for name in columns)]
+    headings = [*shown, "status", *(_HEADINGS.get(name) or yardstick.heading(name) for name in columns)]
     lines = [
-        f"{settings.name}: {report.status}, on {describe_machine(report.environment)}",
-        *_shared_labels(labels, shown),
+        *shared_labels(labels, shown),
         "",
         *fitted_grids(headings, rows, len(shown) + 1, width),
     ]
@@ -83,28 +62,28 @@ def report_text(report: Report, width: int | None = None) -> str:
         interval = "Brackets hold the 95% interval over repeats" if repeats[-1] > 1 else "One repeat gives no interval"
         lines.append(f"{counts} of {plural(settings.iterations, 'iteration')}. {interval}.")
     names = [" ".join(label[name] for name in shown) for label in labels]
-    return joined([*lines, *_bases(report, columns), *_notes(report.cases, names)])
-
-
-def case_names(report: Report) -> list[str]:
-    labels = distinct_labels(report)
-    shown = varying(labels) or ["model"]
-    return [", ".join(f"{name} {label[name]}" for name in shown) for label in labels]
+    return joined([*lines, *_bases(report, columns), *findings.of_workload(report), *_notes(report.cases, names)])
 
 
 def plan_text(plan: Plan) -> str:
-    settings, labels = plan.settings, [_planned_labels(case) for case in plan.cases]
+    settings = plan.settings
+    title = (
+        f"{settings.name}: {plural(len(plan.cases), 'case')} on target {settings.target}, each "
+        f"{plural(settings.repeats, 'repeat')} of {settings.warmup} warm-up and {settings.iterations} timed iterations"
+    )
+    parts = grouped(plan.cases, lambda case: case.work.workload)
+    return joined([title, *(line for cases in parts for line in (*_planned_table(cases), ""))])
+
+
+def _planned_table(cases: list[PlannedCase]) -> list[str]:
+    labels = [planned_labels(case) for case in cases]
     for name in ("cores", "sequence_length"):
-        asked = [getattr(case.variant, name) for case in plan.cases]
+        asked = [getattr(case.variant, name) for case in cases]
         for label, value in zip(labels, asked, strict=True) if any(asked) else ():
             label[name.replace("_", " ")] = str(value or "auto")
     shown = varying(labels)
-    rows = [[case.id, *(label[name] for name in shown)] for case, label in zip(plan.cases, labels, strict=True)]
-    title = (
-        f"{settings.name}: {plural(len(rows), 'case')} on target {settings.target}, each "
-        f"{plural(settings.repeats, 'repeat')} of {settings.warmup} warm-up and {settings.iterations} timed iterations"
-    )
-    return joined([title, *_shared_labels(labels, shown), "", *grid(["id", *shown], rows, len(shown) + 1)])
+    rows = [[case.id, *(label[name] for name in shown)] for case, label in zip(cases, labels, strict=True)]
+    return [*shared_labels(labels, shown), "", *grid(["id", *shown], rows, len(shown) + 1)]
 
 
 def describe_machine(environment: Environment) -> str:
@@ -135,32 +114,12 @@ def describe_ceilings(environment: Environment, kind: CeilingKind) -> str | None
     return f"{kind.capitalize()} ceilings: {listed}." if groups else None
 
 
-def _planned_labels(case: PlannedCase) -> Labels:
-    work, variant, model = case.work, case.variant, case.work.model
-    return {
-        "model": model.name + (f"@{model.revision}" if model.revision else ""),
-        "weights": "random" if model.random_weights else "checkpoint",
-        "input": work.prompt.name if work.prompt else "built-in",
-        "prompt": str(work.prompt_tokens or "from the chat"),
-        "new": str(work.new_tokens),
-        "batch": str(work.batch_size),
-        "engine": variant.engine,
-        "dtype": variant.dtype,
-        "quantization": variant.quantization or "as stored",
-        "threads": str(variant.threads or "auto"),
-    }
-
-
-def _shared_labels(rows: Sequence[Labels], shown: Sequence[str]) -> list[str]:
-    shared = [f"{name} {value}" for name, value in rows[0].items() if name not in shown] if rows else []
-    return [", ".join(shared)] if shared else []
-
-
 def _columns(report: Report) -> list[str]:
     def measured(name: str) -> bool:
         return any(_figure(case, name) != "-" for case in report.cases)
 
-    usual = [name for name in DEFAULT_COLUMNS if name not in WHERE_MEASURED or measured(name)]
+    yardstick = yardstick_of(report.cases[0].work)
+    usual = [*yardstick.columns, *filter(measured, yardstick.where_measured)]
     columns = [name for name in report.plan.columns or usual if name in COLUMNS]
     if measured(_PADDED):
         # The first token's time follows this length and not the prompt's, so no table goes without it.
@@ -173,7 +132,7 @@ def _bases(report: Report, columns: list[str]) -> list[str]:
     environment, lines = report.environment, []
     if set(SHARES) & set(columns):
         lines.append(describe_ceilings(environment, preferred_kind(environment)) or "No ceiling is known.")
-    if COST in columns and (price := environment.price):
+    if yardstick_of(report.cases[0].work).cost in columns and (price := environment.price):
         uses = dict.fromkeys(str(device_use(case, environment)) for case in report.cases if case.status == "ok")
         lines.append(f"Price: ${price.usd_per_hour:g} an hour ({price.source}). It used {'; '.join(uses)}.")
     return lines
@@ -206,6 +165,11 @@ def _notes(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
         texts += [f"warning: {each.message}. {each.remedy}" for each in case.warnings]
         if case.status == "ok" and case.quality.verdict == "unchecked":
             texts.append(f"unchecked: {(case.quality.reason or 'no reason is given').rstrip('.')}.")
+        if case.status == "ok" and (parity := case.quality.parity):
+            texts.append(
+                f"parity: {parity.mean_absolute_error:.1e} from the plain form (limit {parity.absolute_limit:g}), "
+                f"which is {parity.relative_error:.1e} of the signal (limit {parity.relative_limit:g})."
+            )
         if is_weak(case):
             texts.append(f"note: under {WINDOW} new tokens, the output check can miss a fault.")
         if isinstance(chunks := case.observed.get("prefill_chunks"), int) and chunks > 1:

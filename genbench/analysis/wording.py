@@ -5,8 +5,8 @@ from genbench.analysis.layout import format_figure, format_interval
 from genbench.analysis.results import Choice, Comparison, Entry, Gate, Lead, Ranking, Ratio, Side, Source
 from genbench.analysis.tables import describe_ceilings, describe_machine
 from genbench.report.columns import COLUMNS
-from genbench.report.cost import COST
 from genbench.report.schema import Measured
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import plural
 
 INTERVAL_NOTE = "Brackets hold 95% intervals over repeats. They leave out drift between hosts and days."
@@ -35,10 +35,11 @@ def ratio_words(ratio: Ratio) -> str:
 
 def answers(ranking: Ranking, comparison: Comparison) -> list[tuple[str, list[str]]]:
     """A sentence for the fastest, and one for the cheapest where machines have prices; each with its caveats."""
-    rate = f"{format_figure(ranking.fastest.value)} output tokens/s"
+    yardstick = yardstick_of(ranking.work)
+    rate = f"{format_figure(ranking.fastest.value)} {yardstick.rate_words}"
     found = [(_lead(ranking.fastest, "Fastest", "speed", rate, "rate", comparison), ranking.fastest.caveats)]
     if ranking.cheapest and len({entry.report for entry in ranking.entries}) > 1:
-        cost = f"${format_figure(ranking.cheapest.value)} per million output tokens"
+        cost = f"${format_figure(ranking.cheapest.value)} {yardstick.cost_words}"
         found.append((_lead(ranking.cheapest, "Cheapest", "cost", cost, "cost", comparison), ranking.cheapest.caveats))
     return found
 
@@ -52,12 +53,11 @@ def choice_words(choice: Choice, comparison: Comparison) -> str:
     entry = choice.entry
     if entry is None or choice.work is None:
         return "None is within the limits."
-    price = figure_words(entry, COST)
-    cost = f"${price} per million output tokens" if price != "-" else "the highest rate, so cheapest at any price"
-    text = (
-        f"{side_words(entry, comparison)} at batch {choice.work.batch_size}: {cost}. "
-        f"First token {figure_words(entry, 'ttft_s')} ms, then {figure_words(entry, 'tpot_s')} ms a token."
-    )
+    yardstick = yardstick_of(choice.work)
+    price = figure_words(entry, yardstick.cost)
+    cost = f"${price} {yardstick.cost_words}" if price != "-" else "the highest rate, so cheapest at any price"
+    text = f"{side_words(entry, comparison)} at batch {choice.work.batch_size}: {cost}. "
+    text += f"First {latency_words(entry)}."
     if choice.next and choice.next_work and choice.over_next:
         verdict = "cheaper" if choice.over_next.verdict == "better" else "inconclusive"
         text += (
@@ -65,6 +65,13 @@ def choice_words(choice: Choice, comparison: Comparison) -> str:
             f"at batch {choice.next_work.batch_size}: {verdict}."
         )
     return text
+
+
+def latency_words(entry: Entry) -> str:
+    first = figure_words(entry, "ttft_s")
+    if "rtfx" in entry.metrics:
+        return f"frame {first} ms, at {figure_words(entry, 'rtfx')} times real time"
+    return f"token {first} ms, then {figure_words(entry, 'tpot_s')} ms a token"
 
 
 def source_words(source: Source, comparison: Comparison) -> str:

@@ -49,6 +49,10 @@ class Destination:
         else:
             self._saved_once, self.save_failed = True, False
 
+    @property
+    def attach(self) -> Callable[[str, bytes], str] | None:
+        return self._store.attach if self._store else None
+
     def present(self, report: Report) -> None:
         """Standard output gets the JSON where no file will hold it, and else the table."""
         path, print_json = self._store.path if self._store else None, self.prints_json

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from genbench.plan.options import OPTIONS, Option, Values
+from genbench.plan.options import OPTIONS, Option, Values, options_of
 from genbench.spec.errors import BadInput
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -21,8 +21,10 @@ _RUN_FLAGS = {
 }
 
 
-def run_flags(*, show_defaults: bool, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    flags = {name: _flag(option, show_defaults) for name, option in OPTIONS.items()} | _RUN_FLAGS
+def run_flags(workload: str | None = None, *, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """One workload's flags with their defaults, or else those of them all."""
+    options = options_of(workload) if workload else OPTIONS
+    flags = {name: _flag(option, bool(workload)) for name, option in options.items() if name != "workload"} | _RUN_FLAGS
 
     def decorate(command: Command) -> Command:
         for name, flag in reversed(flags.items()):
@@ -33,7 +35,7 @@ def run_flags(*, show_defaults: bool, without: Collection[str] = ()) -> Callable
 
 
 def some_flags(*names: str) -> Callable[[Command], Command]:
-    return run_flags(show_defaults=False, without={*OPTIONS, *_RUN_FLAGS} - set(names))
+    return run_flags(without={*OPTIONS, *_RUN_FLAGS} - set(names))
 
 
 def read_flags(given: dict[str, Any]) -> Values:

@@ -9,6 +9,7 @@ from genbench.cli.containers import docker
 from genbench.cli.flags import read_flags, run_flags
 from genbench.cli.reading import compare, export, show
 from genbench.cli.rerunning import replay, resume, verify
+from genbench.plan.options import OPTIONS, options_of
 from genbench.runner.signals import Interrupted
 from genbench.spec.base import printable
 from genbench.spec.errors import BadInput, CannotStart
@@ -50,18 +51,36 @@ for command in (show, compare, export, replay, resume, verify, docker):
 
 
 @main.command(epilog=_LIST_SYNTAX)
-@run_flags(show_defaults=True)
+@run_flags("text")
 def text(**flags: Any) -> None:
     """Measure text generation, for every combination of the lists."""
-    from genbench.plan.sweep import build_plan
+    _run_workload("text", flags)
 
-    _run(build_plan("text", [read_flags(flags)]), flags)
+
+@main.command(epilog=_LIST_SYNTAX)
+@run_flags("audio", without=("trust",))
+def audio(**flags: Any) -> None:
+    """Measure audio-token generation, on a codebook GPT.
+
+    Its shapes, and the 2,048 entries of a codebook, are genbench's own stand-ins for real models.
+    """
+    _run_workload("audio", flags)
+
+
+@main.command(epilog=_LIST_SYNTAX)
+@run_flags("vocoder", without=("trust",))
+def vocoder(**flags: Any) -> None:
+    """Measure a BigVGAN vocoder, plain and fused.
+
+    WAV files to listen to go beside the report. Random weights give noise.
+    """
+    _run_workload("vocoder", flags)
 
 
 @main.command(epilog=_LIST_SYNTAX)
 @click.argument("name_or_file", required=False)
 @click.option("--list", "list_suites", is_flag=True, help="Show the built-in suites.")
-@run_flags(show_defaults=False)
+@run_flags()
 def suite(name_or_file: str | None, list_suites: bool, **flags: Any) -> None:
     """Run a built-in suite or a suite file. Flags override it."""
     from genbench.plan.suites import builtin_names, load_suite
@@ -82,7 +101,7 @@ def suite(name_or_file: str | None, list_suites: bool, **flags: Any) -> None:
     type=click.Choice(list(INSTANCES), case_sensitive=False),
     help="The instance that will run it.  [default: this machine if it has a chip, else inf2.xlarge]",
 )
-@run_flags(show_defaults=False, without=("output", "trust"))
+@run_flags(without=("output", "trust", *(set(OPTIONS) - set(options_of("text")))))
 def neuron_compile(suite_name: str | None, instance_type: str | None, **flags: Any) -> None:
     """Compile into the cache what a suite, or `text` with these flags, needs on Neuron. It takes no device."""
     from genbench.cli.compiling import compile_plan
@@ -117,6 +136,12 @@ def schema() -> None:
     click.echo(report_schema())
 
 
+def _run_workload(workload: str, flags: dict[str, Any]) -> None:
+    from genbench.plan.sweep import build_plan
+
+    _run(build_plan(workload, [read_flags(flags) | {"workload": workload}]), flags)
+
+
 def _run(plan: Plan, flags: dict[str, Any]) -> None:
     if flags["dry_run"]:
         from genbench.analysis.tables import plan_text
@@ -125,5 +150,7 @@ def _run(plan: Plan, flags: dict[str, Any]) -> None:
         return
     from genbench.cli.running import run_plan
 
-    code = run_plan(plan, flags["output"], trust_remote_code=flags["trust_remote_code"], verbose=flags["verbose"])
+    code = run_plan(
+        plan, flags["output"], trust_remote_code=flags.get("trust_remote_code", False), verbose=flags["verbose"]
+    )
     click.get_current_context().exit(code)

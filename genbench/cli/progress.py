@@ -9,9 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from genbench.analysis.labels import case_names
 from genbench.analysis.layout import format_figure
-from genbench.analysis.tables import case_names, describe_machine, describe_quality
+from genbench.analysis.tables import describe_machine, describe_quality
 from genbench.report.schema import Case, Measured, Report
+from genbench.report.yardsticks import yardstick_of
 from genbench.runner.protocol import Phase
 from genbench.spec.base import plural, printable
 
@@ -172,7 +174,8 @@ def _describe(phase: Phase) -> str:
 
 
 def _verdict(case: Case) -> str:
-    rate = case.metrics.get("output_tokens_per_s")
+    yardstick = yardstick_of(case.work)
+    rate = case.metrics.get(yardstick.rate)
     if case.status == "ok" and isinstance(rate, Measured):
-        return f"ok, {format_figure(rate.value)} output tokens/s"
+        return f"ok, {format_figure(rate.value)} {yardstick.rate_words}"
     return f"{case.status}: {case.reason}"

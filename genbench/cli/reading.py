@@ -14,22 +14,24 @@ _html_flag = click.option("--html", type=Path, metavar="FILE", help="Also write 
 
 
 @click.command()
-@click.argument("report", type=Path)
+@_reports_argument
 @_html_flag
-def show(report: Path, html: Path | None) -> None:
-    """Print a saved report as a table."""
+def show(files: tuple[Path, ...], html: Path | None) -> None:
+    """Print saved reports as tables, with what an audio model and a vocoder give together."""
     from genbench.analysis.layout import terminal_width
-    from genbench.analysis.tables import report_text
+    from genbench.analysis.tables import reports_text
     from genbench.report.codec import load_report
 
+    if html and len(files) > 1:
+        raise BadInput("show --html takes one report. For a page of several, use `genbench compare --html`.")
     spare_reports(html, "--html")
-    loaded = load_report(report)
+    loaded = [load_report(file) for file in files]
     if html:
         from genbench.analysis.comparison import compare_reports
         from genbench.analysis.page import comparison_page
 
-        _write(html, comparison_page(compare_reports([loaded], [report])))
-    click.echo(report_text(loaded, terminal_width(sys.stdout)))
+        _write(html, comparison_page(compare_reports(loaded, files)))
+    click.echo(reports_text(loaded, terminal_width(sys.stdout)))
 
 
 @click.command()
@@ -121,7 +123,7 @@ def _export_optimum_neuron(files: Sequence[Path], output: Path | None) -> None:
 
     found = [(file, text) for file in files for text in documents(load_report(file))]
     if not found:
-        raise BadInput("no case is ok, and this format has no place for a status. Use --format csv.")
+        raise BadInput("no case is ok and of text, and this format holds no others. Use --format csv.")
     if output and not (output.suffix.lower() == ".json" and len(found) == 1):
         for number, (file, text) in enumerate(found, 1):
             # Nothing in a report has a say in the name.

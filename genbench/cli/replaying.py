@@ -30,7 +30,7 @@ from genbench.spec.plan import ModelRef, Settings
 # These were about the machine that the report came from, and the time that it had.
 _NOT_REPLAYED: Values = {
     name: Settings.model_fields[name].default
-    for name in ("target", "price_per_hour", "max_time_s", "no_check", "no_ceilings")
+    for name in ("target", "price_per_hour", "max_time_s", "no_check", "no_ceilings", "wav")
 }
 _SIDES = ["recorded", "replayed"]
 

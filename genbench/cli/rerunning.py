@@ -15,7 +15,7 @@ _report_argument = click.argument("report", type=Path)
 _model_flag = click.option(
     "--model", metavar="FOLDER", multiple=True, help="Where a model of the report is now. Its content must be the same."
 )
-_OWN_SETTINGS = ("target", "timeout", "max_time", "name", "price_per_hour", "no_check", "no_ceilings")
+_OWN_SETTINGS = ("target", "timeout", "max_time", "name", "price_per_hour", "no_check", "no_ceilings", "wav")
 
 
 @click.command()

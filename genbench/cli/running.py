@@ -37,6 +37,7 @@ def run_to(
         verbose=verbose,
         resumed=resumed,
         like=like,
+        attach=destination.attach,
     )
     try:
         with interruptible(), progress:

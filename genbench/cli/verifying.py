@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
+from genbench.analysis.labels import case_names
 from genbench.analysis.layout import joined
-from genbench.analysis.tables import case_names, describe_quality
+from genbench.analysis.tables import describe_quality
 from genbench.cli.progress import open_progress
 from genbench.report.audit import malformations, mismatches
 from genbench.report.codec import load_report
@@ -73,9 +74,8 @@ def verify_report(
 
 
 def _can_be_scored(case: Case) -> bool:
-    return (
-        (has_figures(case) or failed_on_regret(case)) and not case.model.random_weights and not any(malformations(case))
-    )
+    has_tokens = case.work.workload == "text" and (has_figures(case) or failed_on_regret(case))
+    return has_tokens and not case.model.random_weights and not any(malformations(case))
 
 
 def _verdicts(report: Report, checked: list[Checked], names: dict[str, str]) -> Iterator[str]:
@@ -86,7 +86,8 @@ def _verdicts(report: Report, checked: list[Checked], names: dict[str, str]) -> 
         elif not has_figures(case):
             yield f"{names[case.id]}: {case.status}: {case.reason}"
         else:
-            why = case.quality.reason if case.model.random_weights else f"the report says {case.quality.verdict}"
+            why = case.quality.reason if case.model.random_weights else None
+            why = why or f"the report says {case.quality.verdict}"
             yield f"{names[case.id]}: not scored here: {why}"
     if any(each.quality.verdict not in ("unchecked", each.case.quality.verdict) for each in checked):
         yield "These verdicts are not those in the file. --output saves them, for `compare` to use."

@@ -12,7 +12,7 @@ from genbench.models.loading import LoadedModel, import_model_code, load_model
 from genbench.models.traffic import Traffic, study
 from genbench.report.schema import Compilation, Notice, Observed
 from genbench.spec.base import format_bytes
-from genbench.spec.case import TextWork
+from genbench.spec.case import Work
 from genbench.spec.errors import DoesNotFit, Unsupported
 from genbench.spec.model import Assignment
 from genbench.spec.plan import VariantRequest
@@ -20,24 +20,20 @@ from genbench.targets.base import Target
 
 # Called once a step with each row's token and that token's logit, which shows a NaN anywhere in the row.
 # An engine that is given only ids by its device passes None for the logits.
-Emit = Callable[[torch.Tensor, torch.Tensor | None], None]
+# For a codebook model, it is given a token for each stream and all the logits, and may return other tokens to feed.
+Emit = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor | None]
 
 # Enough to reach the prefill, the first decode step and a later one.
 PRIMING_TOKENS = 3
 
 
-class Engine(ABC):
-    """Greedy decoding of a fixed number of tokens, with EOS ignored. Raises Unsupported where it cannot."""
+class BaseEngine:
+    """What the survey asks of any workload's engine, before a model is loaded."""
 
     compiles = False
 
-    def __init__(self, model: Any, target: Target) -> None:
-        self.model = model
-        self.target = target
-        self._kernels = KernelWatch()
-
     @classmethod
-    def settle(cls, assignment: Assignment, asked: VariantRequest, work: TextWork, target: Target) -> Assignment:
+    def settle(cls, assignment: Assignment, asked: VariantRequest, work: Work, target: Target) -> Assignment:
         """The assignment, with whatever this engine decides before a run. Raises Unsupported."""
         if compiled := assignment.model.compiled:
             raise Unsupported(
@@ -56,6 +52,20 @@ class Engine(ABC):
             )
 
     @classmethod
+    def sharing_key(cls, assignment: Assignment) -> str:
+        """Cases of one model and variant share a worker if this is equal."""
+        return ""
+
+
+class Engine(BaseEngine, ABC):
+    """Greedy decoding of a fixed number of tokens, with EOS ignored. Raises Unsupported where it cannot."""
+
+    def __init__(self, model: Any, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self._kernels = KernelWatch()
+
+    @classmethod
     def import_libraries(cls, assignment: Assignment, target: Target) -> None:
         import_model_code(assignment, target)
 
@@ -63,11 +73,6 @@ class Engine(ABC):
     def load(cls, assignment: Assignment, target: Target) -> LoadedModel:
         """The model in the form that this engine runs. The engines that it can fall back to share it."""
         return load_model(assignment, target)
-
-    @classmethod
-    def sharing_key(cls, assignment: Assignment) -> str:
-        """Cases of one model and variant share a worker if this is equal."""
-        return ""
 
     def traffic(self, assignment: Assignment) -> Traffic | str:
         """The model's bytes and FLOPs, or why they cannot be counted."""
@@ -90,7 +95,7 @@ class Engine(ABC):
         """Take as much memory as this shape needs, as quickly as the engine knows how."""
         self.generate(prompt, new_tokens, _discard)
 
-    def release(self) -> None:  # noqa: B027
+    def release(self) -> None:
         """Free what `prepare` or `probe` allocated."""
 
     def graphs_compiled(self) -> int:

@@ -35,14 +35,36 @@ class _WrittenOutProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def allow_compiling() -> None:
+    """Raises Unsupported if it is switched off."""
+    if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        raise Unsupported("torch.compile is switched off. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE.")
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_GRAPHS
+
+
+def graph_counts() -> tuple[int, int]:
+    """The graphs that this process has compiled, and how many of them it found on disk."""
+    return int(counters["stats"]["unique_graphs"]), int(counters["inductor"]["fxgraph_cache_hit"])
+
+
+def compilation_since(before: tuple[int, int], elapsed_s: float) -> Compilation | None:
+    graphs, hits = (now - then for now, then in zip(graph_counts(), before, strict=True))
+    return Compilation(time_s=elapsed_s, cache="cached" if hits >= graphs else "cold") if graphs else None
+
+
+def refusal_of(error: Exception, target: Target) -> str:
+    """Why compiling failed. It raises the error again if that says nothing of whether the code can compile."""
+    if target.is_out_of_memory(error) or is_host_fault(str(error)):
+        raise error
+    return str(error) if isinstance(error, Unsupported) else f"torch.compile failed ({summarize(error, 200)}). {REMEDY}"
+
+
 class CompiledEngine(EagerEngine):
     compiles = True
 
     def __init__(self, model: Any, target: Target) -> None:
-        if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
-            raise Unsupported("torch.compile is switched off. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE.")
+        allow_compiling()
         super().__init__(model, target)
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_GRAPHS
         self._write_out = False
         self._graphs_before = 0
         # A failure can take minutes, so each batch size fails only once.
@@ -54,7 +76,7 @@ class CompiledEngine(EagerEngine):
         return torch.compile(self._step, fullgraph=True, dynamic=False)
 
     def graphs_compiled(self) -> int:
-        return int(counters["stats"]["unique_graphs"])
+        return graph_counts()[0]
 
     def observed(self) -> Observed:
         return super().observed() | {
@@ -79,21 +101,14 @@ class CompiledEngine(EagerEngine):
         if rows in self._failures:
             raise Unsupported(self._failures[rows])
         self._write_out = self.target.writes_out_products(self.model.dtype, rows)
-        self._graphs_before, hits_before = self.graphs_compiled(), counters["inductor"]["fxgraph_cache_hit"]
-        tokens = prompt[:, -1].clone(memory_format=torch.contiguous_format)
+        self._graphs_before, before = self.graphs_compiled(), graph_counts()
+        tokens = prompt.new_zeros((rows, self._streams) if self._streams else (rows,))
         try:
             elapsed = self._compile(tokens, first, first + new_tokens - 2)
         except Exception as error:
-            if self.target.is_out_of_memory(error) or is_host_fault(str(error)):
-                raise
-            refusal = isinstance(error, Unsupported)
-            self._failures[rows] = (
-                str(error) if refusal else f"torch.compile failed ({summarize(error, 200)}). {REMEDY}"
-            )
+            self._failures[rows] = refusal_of(error, self.target)
             raise Unsupported(self._failures[rows]) from error
-        graphs = self.graphs_compiled() - self._graphs_before
-        hits = counters["inductor"]["fxgraph_cache_hit"] - hits_before
-        return Compilation(time_s=elapsed, cache="cached" if hits >= graphs else "cold") if graphs else None
+        return compilation_since(before, elapsed)
 
     def _compile(self, tokens: torch.Tensor, first: int, last: int) -> float:
         """Make `_decode` ready for these positions, and return the seconds that it took."""
@@ -125,4 +140,5 @@ class CompiledEngine(EagerEngine):
     ) -> tuple[torch.Tensor, torch.Tensor, bool]:
         with _WrittenOutProducts() if self._write_out else nullcontext():
             logits = self._forward(tokens[:, None], positions, None if span is None else span.shape[0] - 1, buffers)
-        return logits.amax(-1), logits.argmax(-1), torch.compiler.is_compiling()
+        choice = self._choose(logits) if self._streams else (logits.amax(-1), logits.argmax(-1))
+        return *choice, torch.compiler.is_compiling()

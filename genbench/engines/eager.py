@@ -10,12 +10,13 @@ from genbench.engines.base import Emit, Engine
 from genbench.engines.chunking import Chunk, activation_bytes_per_token, largest_chunk
 from genbench.engines.generate import greedy_generate
 from genbench.engines.static_cache import Buffers, CachedForward, CacheLayout
+from genbench.models.codebooks import streams_of
 from genbench.report.schema import Compilation, Observed
 from genbench.spec.base import format_bytes
 from genbench.spec.errors import Unsupported, summarize
 from genbench.targets.base import Target
 
-# A step's outcome: each row's largest logit, and its token.
+# A step's outcome: each row's largest logit, and its token. For a codebook model: all logits, and a token a stream.
 Choice = tuple[torch.Tensor, torch.Tensor]
 
 _CHECK_ROWS, _CHECK_PROMPT, _CHECK_STEPS = 2, 4, 3
@@ -30,6 +31,7 @@ class EagerEngine(Engine):
     @torch.no_grad()
     def __init__(self, model: Any, target: Target) -> None:
         super().__init__(model, target)
+        self._streams = streams_of(model)
         prompt = torch.arange(1, _CHECK_ROWS * _CHECK_PROMPT + 1, device=target.device).view(_CHECK_ROWS, -1)
         # One kernel for both sides: a GPU's fused ones round differently, and a deep model magnifies that.
         with sdpa_kernel(SDPBackend.MATH):
@@ -63,10 +65,10 @@ class EagerEngine(Engine):
     @torch.no_grad()
     def generate(self, prompt: torch.Tensor, new_tokens: int, emit: Emit) -> None:
         logits, tokens = self._prefill(prompt)
-        emit(tokens, logits)
         for position in range(prompt.shape[1], prompt.shape[1] + new_tokens - 1):
-            logits, tokens = self._decode(tokens, position)
-            emit(tokens, logits)
+            fed = emit(tokens, logits)
+            logits, tokens = self._decode(tokens if fed is None else fed, position)
+        emit(tokens, logits)
 
     @torch.no_grad()
     def probe(self, prompt: torch.Tensor, new_tokens: int) -> None:
@@ -97,12 +99,17 @@ class EagerEngine(Engine):
             buffers = [buffer[rows] for buffer in self._buffers]
             for start in range(0, prompt.shape[1], self._chunk.tokens):
                 logits = self._extend(prompt[rows, start : start + self._chunk.tokens], start, buffers)
-            choices.append(logits.max(-1))
-        return torch.cat([each.values for each in choices]), torch.cat([each.indices for each in choices])
+            choices.append(self._choose(logits))
+        return torch.cat([logits for logits, _ in choices]), torch.cat([tokens for _, tokens in choices])
 
     def _decode(self, tokens: torch.Tensor, position: int) -> Choice:
-        logits, tokens = self._extend(tokens[:, None], position, self._buffers).max(-1)
-        return logits, tokens
+        return self._choose(self._extend(tokens[:, None], position, self._buffers))
+
+    def _choose(self, logits: torch.Tensor) -> Choice:
+        if self._streams:
+            return logits, logits.unflatten(-1, (self._streams, -1)).argmax(-1)
+        largest, tokens = logits.max(-1)
+        return largest, tokens
 
     def _decode_uncompiled(self, ids: torch.Tensor, position: int, buffers: Buffers) -> torch.Tensor:
         """The logits of a decode step, by the same route through the model as `_decode`."""

@@ -91,4 +91,9 @@ class FusedEngine(CompiledEngine):
         return None if reported else self._kernel.compilation
 
     def _decode(self, tokens: torch.Tensor, position: int) -> Choice:
-        return self._decoder.step(tokens, position) if self._decoder else super()._decode(tokens, position)
+        if self._decoder is None:
+            return super()._decode(tokens, position)
+        if not self._streams:
+            return self._decoder.step(tokens, position)
+        embeddings = self.model.get_input_embeddings()(tokens[:, None])
+        return self._choose(self._decoder.step_from(embeddings[:, 0], position))

@@ -15,7 +15,7 @@ from genbench.models.loading import LoadedModel
 from genbench.models.traffic import Traffic, study_config
 from genbench.report.schema import Compilation, Notice, Observed
 from genbench.spec.artifact import MANIFEST, NEURON_CONFIG
-from genbench.spec.case import TextWork
+from genbench.spec.case import Work
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import Assignment, Manifest
 from genbench.spec.plan import VariantRequest
@@ -32,8 +32,8 @@ class NeuronEngine(GenerateEngine):
         self._rows = self._prompt_tokens = self._new_tokens = 0
 
     @classmethod
-    def settle(cls, assignment: Assignment, asked: VariantRequest, work: TextWork, target: Target) -> Assignment:
-        assert isinstance(target, NeuronTarget)
+    def settle(cls, assignment: Assignment, asked: VariantRequest, work: Work, target: Target) -> Assignment:
+        assert isinstance(target, NeuronTarget) and work.workload == "text"
         return neuron_fit.settle(assignment, asked, work, target)
 
     @classmethod

@@ -216,10 +216,11 @@ class Step : Workspace {
   public:
     Step(const Model& model, const Batch& batch) : Workspace{batch, model.layers[0]}, model(model) {}
 
-    void run(const int64_t* tokens, int64_t position, int64_t* chosen, float* their_logits) {
+    void run(int64_t position, const int64_t* tokens, const float* embeddings, int64_t* chosen, float* their_logits) {
         const Range mine = team.part(rows, team.me);
         for (int64_t row = mine.first; row < mine.end; row++)
-            Table::look_up(model.table, tokens[row], hidden + row * width);
+            if (tokens) Table::look_up(model.table, tokens[row], hidden + row * width);
+            else memcpy(hidden + row * width, embeddings + row * width, width * sizeof(float));
         team.barrier();
         for (int64_t index = 0; index < model.layer_count; index++) {
             const Layer& layer = model.layers[index];
@@ -244,13 +245,14 @@ extern "C" int64_t scratch_bytes(const Model* model, const Batch* batch) {
     return Workspace{*batch, model->layers[0]}.bytes;
 }
 
+// It takes tokens or, where those are null, their embeddings.
 // Returns 0, having done nothing, if a token or the position is out of range.
-extern "C" int step(const Model* model, const Batch* batch, const int64_t* tokens, int64_t position, int64_t* chosen,
-                    float* their_logits) {
+extern "C" int step(const Model* model, const Batch* batch, int64_t position, const int64_t* tokens,
+                    const float* embeddings, int64_t* chosen, float* their_logits) {
     if (position < 0 || position >= batch->capacity) return 0;
-    for (int64_t row = 0; row < batch->rows; row++)
+    for (int64_t row = 0; tokens && row < batch->rows; row++)
         if (tokens[row] < 0 || tokens[row] >= model->table.outputs) return 0;
 #pragma omp parallel num_threads(batch->threads)
-    Step(*model, *batch).run(tokens, position, chosen, their_logits);
+    Step(*model, *batch).run(position, tokens, embeddings, chosen, their_logits);
     return 1;
 }

@@ -92,7 +92,7 @@ class StepKernel:
         )
         self.functions.scratch_bytes.argtypes = (POINTER(_Model), POINTER(_Batch))
         self.functions.scratch_bytes.restype = c_int64
-        self.functions.step.argtypes = (POINTER(_Model), POINTER(_Batch), c_void_p, c_int64, c_void_p, c_void_p)
+        self.functions.step.argtypes = (POINTER(_Model), POINTER(_Batch), c_int64, *[c_void_p] * 4)
         layers = (_Layer * len(windows))(*(_layer(*pair) for pair in zip(body.layers, windows, strict=True)))
         self.addresses = _Model(
             layers,
@@ -127,10 +127,20 @@ class Decoder:
 
     def step(self, tokens: torch.Tensor, position: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's largest logit, and its token."""
-        tokens, rows = tokens.contiguous(), self._batch.rows
-        assert tokens.shape == (rows,) and tokens.dtype == torch.long
-        chosen, logits = torch.empty(rows, dtype=torch.long), torch.empty(rows)
-        pointers = tokens.data_ptr(), position, chosen.data_ptr(), logits.data_ptr()
+        assert tokens.shape == (self._batch.rows,) and tokens.dtype == torch.long
+        return self._run(position, tokens.contiguous(), None)
+
+    def step_from(self, embeddings: torch.Tensor, position: int) -> torch.Tensor:
+        """All logits, until the next step overwrites them."""
+        assert embeddings.shape == (self._batch.rows, self._kernel.addresses.head.inputs)
+        self._run(position, None, embeddings.float().contiguous())
+        return self.logits
+
+    def _run(
+        self, position: int, tokens: torch.Tensor | None, embeddings: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen, logits = torch.empty(self._batch.rows, dtype=torch.long), torch.empty(self._batch.rows)
+        pointers = position, address(tokens), address(embeddings), chosen.data_ptr(), logits.data_ptr()
         if not self._kernel.functions.step(self._kernel.addresses, self._batch, *pointers):
             raise IndexError(f"position {position} is outside the cache, or a token is outside the vocabulary")
         return logits, chosen

@@ -26,11 +26,17 @@ WEIGHT_FILES = (
 )
 
 
-def folder_source(ref: ModelRef, folder: Path, describe: Callable[[Path], WeightFile] | None = None) -> ModelSource:
+# From a model, its folder and the names of its files, to those that hold its weights.
+FindWeights = Callable[[ModelRef, Path, Collection[str]], list[str]]
+
+
+def folder_source(
+    ref: ModelRef, folder: Path, describe: Callable[[Path], WeightFile] | None = None, find: FindWeights | None = None
+) -> ModelSource:
     try:
         names = [path.name for path in folder.iterdir() if path.is_file()]
         config = read_config(ref, folder, names)
-        weights = [(describe or describe_file)(folder / name) for name in weight_names(ref, folder, names)]
+        weights = [(describe or describe_file)(folder / name) for name in (find or weight_names)(ref, folder, names)]
     except OSError as error:
         raise ModelUnavailable(f"cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     return ModelSource(ref=ref, config=config, folder=str(folder), weights=weights)

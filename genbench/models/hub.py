@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from genbench.models import checkpoint
+from genbench.models.checkpoint import FindWeights
 from genbench.spec.base import format_bytes
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import ModelSource, WeightFile
@@ -21,19 +22,19 @@ _ANSWER_TIMEOUT_S = 30
 _PARALLEL_DOWNLOADS = 4
 
 
-def hub_source(ref: ModelRef, *, with_code: bool) -> ModelSource:
+def hub_source(ref: ModelRef, *, with_code: bool, find: FindWeights = checkpoint.weight_names) -> ModelSource:
     """Fetch the config and tokenizer, and prove that the weights can be fetched too."""
     if constants.HF_HUB_OFFLINE:
-        return _cached_source(ref, "HF_HUB_OFFLINE is set")
+        return _cached_source(ref, "HF_HUB_OFFLINE is set", find)
     try:
-        return _online_source(ref, with_code)
+        return _online_source(ref, with_code, find)
     except ModelUnavailable:
         raise
     except Exception as error:
         if refusal := _refusal(ref, error):
             raise ModelUnavailable(refusal) from error
         problem = f"the Hub did not answer ({summarize(error, 160)})"
-    return _cached_source(ref, problem).model_copy(update={"hub_error": problem})
+    return _cached_source(ref, problem, find).model_copy(update={"hub_error": problem})
 
 
 def fetch_weights(source: ModelSource, on_progress: Callable[[int, int], None]) -> float:
@@ -63,7 +64,7 @@ def fetch_weights(source: ModelSource, on_progress: Callable[[int, int], None]) 
     return time.perf_counter() - started
 
 
-def _online_source(ref: ModelRef, with_code: bool) -> ModelSource:
+def _online_source(ref: ModelRef, with_code: bool, find: FindWeights) -> ModelSource:
     info = HfApi().model_info(ref.name, revision=ref.revision, timeout=_ANSWER_TIMEOUT_S)
     names = [sibling.rfilename for sibling in info.siblings or [] if "/" not in sibling.rfilename]
     folder = Path()
@@ -74,7 +75,7 @@ def _online_source(ref: ModelRef, with_code: bool) -> ModelSource:
             if name.endswith(checkpoint.SMALL_FILES) or (with_code and name.endswith(".py")):
                 folder = Path(hf_hub_download(ref.name, name, revision=info.sha)).parent
     config = checkpoint.read_config(ref, folder, names)
-    weights = [_describe_remote(ref, name, info.sha) for name in checkpoint.weight_names(ref, folder, names)]
+    weights = [_describe_remote(ref, name, info.sha) for name in find(ref, folder, names)]
     return ModelSource(ref=ref, config=config, folder=str(folder), commit=info.sha, weights=weights)
 
 
@@ -86,10 +87,10 @@ def _describe_remote(ref: ModelRef, name: str, commit: str | None) -> WeightFile
     return checkpoint.describe_file(Path(hf_hub_download(ref.name, name, revision=commit)))
 
 
-def _cached_source(ref: ModelRef, problem: str) -> ModelSource:
+def _cached_source(ref: ModelRef, problem: str, find: FindWeights) -> ModelSource:
     try:
         folder = Path(hf_hub_download(ref.name, checkpoint.CONFIG, revision=ref.revision, local_files_only=True)).parent
-        source = checkpoint.folder_source(ref, folder, _describe_cached)
+        source = checkpoint.folder_source(ref, folder, _describe_cached, find)
     except (OSError, ValueError, ModelUnavailable):
         raise ModelUnavailable(
             f"{ref.name} is not in the cache, and {problem}. Check the name and the network, "

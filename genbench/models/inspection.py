@@ -1,5 +1,6 @@
 """Learning what a model is from its config, with no weights downloaded or allocated."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from genbench.models import checkpoint, hub, neuron_folder, quantization
+from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.integer_quantization import keeps_tied_table
 from genbench.spec.base import digest
 from genbench.spec.case import ModelFacts
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef
-from genbench.spec.shapes import parse_shape
+from genbench.spec.shapes import parse_audio_shape, parse_shape
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
 # Keys of config.json that change nothing in what the model computes here.
@@ -30,6 +32,14 @@ def inspect_model(ref: ModelRef, seed: int, *, trust_remote_code: bool) -> Model
         return describe(_find(plain, trust_remote_code))
 
     return neuron_folder.inspect_compiled(ref, inspect, describe) if ref.is_compiled else inspect(ref)
+
+
+def inspect_codebook_model(ref: ModelRef, streams: int, seed: int) -> ModelInfo:
+    """Its vocabulary is that of the text prefix."""
+    body = parse_audio_shape(ref.name)
+    info = _describe(ModelSource(ref=ref, config=codebook_config(body, streams)), seed, False)
+    info.facts.architecture, info.vocabulary = "genbench's codebook GPT", body.vocabulary
+    return info
 
 
 def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelInfo:
@@ -60,7 +70,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
     return ModelInfo(
         source=source,
         facts=facts,
-        identity=_identity(source, seed),
+        identity=identity_of(source, seed),
         vocabulary=text.vocab_size,
         quantizable_parameters=sum(each.weight.numel() for each in quantization.candidates(skeleton).values()),
         head_parameters=head.weight.numel() if type(head := skeleton.get_output_embeddings()) is torch.nn.Linear else 0,
@@ -71,7 +81,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
 
 def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
     if source.folder is None:
-        return AutoConfig.for_model(**parse_shape(source.ref.name).config())
+        return AutoConfig.for_model(**deepcopy(source.config))
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     if transformers.__version__.startswith("4.") and source.config.get("rope_parameters"):
         _backport_rope(config, source.config["rope_parameters"])
@@ -92,18 +102,20 @@ def _backport_rope(config: Any, saved: dict[str, Any]) -> None:
 def build_skeleton(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
     """The model with no memory behind its tensors."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options)
+        return fit_codebooks(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options))
 
 
 def _find(ref: ModelRef, trust_remote_code: bool) -> ModelSource:
     if ref.kind == "shape":
         return ModelSource(ref=ref, config=parse_shape(ref.name).config())
+    if ref.kind == "file":
+        raise ModelUnavailable(f"{ref.path} is a file. Give the folder that holds config.json and the weights.")
     if ref.path is not None:
         return checkpoint.folder_source(ref, Path(ref.path))
     return hub.hub_source(ref, with_code=trust_remote_code)
 
 
-def _identity(source: ModelSource, seed: int) -> str:
+def identity_of(source: ModelSource, seed: int) -> str:
     # The file's own keys, not transformers' view of them, which differs between its versions.
     architecture = {
         key: value for key, value in source.config.items() if key not in _NOT_ARCHITECTURE and key[:1] != "_"

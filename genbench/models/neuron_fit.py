@@ -94,7 +94,7 @@ def _settle_given(
     assignment: Assignment, given: CompiledFolder, asked: VariantRequest, length: int, target: NeuronTarget
 ) -> Assignment:
     config, shape = given.neuron_config, given.shape
-    request = assignment.request
+    request = assignment.text
     # What the folder holds, what this run needs, and what to call it.
     fixed = (
         (config.get("optimum_neuron_version"), target.toolchain["optimum-neuron"], "optimum-neuron"),

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from genbench.models import integer_quantization as integers
 from genbench.models import quantization as quantizing
+from genbench.models.codebooks import fit_codebooks
 from genbench.targets.base import Target
 
 _STANDARD_DEVIATION = 0.02
@@ -26,6 +27,7 @@ def build_random(
     torch.manual_seed(seed)
     with register_module_parameter_registration_hook(_defer_matrix):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        fit_codebooks(model)
     layers = quantizing.candidates(model) if quantization != "none" else {}
     # A tied parameter has several names, and is drawn once.
     names: dict[nn.Parameter, list[str]] = defaultdict(list)
@@ -41,7 +43,7 @@ def build_random(
     def materialize(deferred: nn.Parameter) -> None:
         # bitsandbytes quantizes a layer as it moves from the host to the device.
         quantized = names[deferred][0].removesuffix(".weight") in layers
-        drawn = _draw(deferred, f"{seed}:{names[deferred][0]}", torch.device("cpu") if quantized else target.device)
+        drawn = draw(deferred, f"{seed}:{names[deferred][0]}", torch.device("cpu") if quantized else target.device)
         weight = nn.Parameter(drawn, requires_grad=False)
         for name in names[deferred]:
             owner, _, attribute = name.rpartition(".")
@@ -67,11 +69,11 @@ def _defer_matrix(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
 
 
-def _draw(like: torch.Tensor, key: str, device: torch.device) -> torch.Tensor:
+def draw(like: torch.Tensor, key: str, device: torch.device, deviation: float = _STANDARD_DEVIATION) -> torch.Tensor:
     """Always with the host's generator, since a GPU's would give another model. The host holds only one block."""
     generator = torch.Generator().manual_seed(zlib.crc32(key.encode()))
     weight = torch.empty(like.shape, dtype=like.dtype, device=device)
     scratch = torch.empty(min(_BLOCK, weight.numel()), dtype=torch.float32)
     for block in weight.view(-1).split(_BLOCK):
-        block.copy_(scratch[: len(block)].normal_(0, _STANDARD_DEVIATION, generator=generator))
+        block.copy_(scratch[: len(block)].normal_(0, deviation, generator=generator))
     return weight

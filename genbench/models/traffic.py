@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from genbench.engines.static_cache import CacheLayout
 from genbench.models import quantization
+from genbench.models.codebooks import SummedEmbedding
 from genbench.models.integer_layers import TiedEmbedding
 from genbench.report.schema import Observed
 from genbench.spec.errors import Unsupported, summarize
@@ -120,4 +121,5 @@ def _products(module: Any) -> int:
 
 
 def _entry_bytes(table: nn.Embedding) -> int:
-    return table.embedding_dim * (1 if isinstance(table, TiedEmbedding) else table.weight.element_size())
+    entries = table.streams if isinstance(table, SummedEmbedding) else 1
+    return entries * table.embedding_dim * (1 if isinstance(table, TiedEmbedding) else table.weight.element_size())

@@ -1,13 +1,14 @@
 """Every option that shapes a plan, declared once for both flags and suite files."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from genbench.plan import files, values
-from genbench.spec.plan import DTYPES, ENGINES, QUANTIZATIONS, TARGETS, Settings
+from genbench.spec.plan import DTYPES, ENGINES, QUANTIZATIONS, TARGETS, WORKLOADS, Settings
+from genbench.spec.vocoders import VOCODER_SHAPES
 
 Values = dict[str, Any]
 
@@ -69,7 +70,17 @@ def _setting(name: str, metavar: str, help: str, parse: Callable[[str], Any], fi
 
 _zero_or_more = partial(values.whole_number, least=0)
 
-TEXT_OPTIONS = (
+
+def _wav(text: str, base: Path) -> str:
+    from genbench.plan.wav import read_wav
+
+    path = files.locate(text, base).absolute()
+    read_wav(path)
+    return values.valid_unicode(str(path))
+
+
+_WORK_OPTIONS = (
+    Option("workload", "NAME", f"One of: {', '.join(WORKLOADS)}.", values.one_of(WORKLOADS), default="text"),
     Option(
         "model",
         "MODEL",
@@ -88,15 +99,29 @@ TEXT_OPTIONS = (
     Option("random_weights", "", "Use the model's config with seeded weights.", values.boolean, "switch", False),
     Option("prompt_tokens", "LIST", "Tokens in each prompt.", values.number_or_range, "sweep", 128),
     Option("new_tokens", "LIST", "Tokens to generate in each row.", values.number_or_range, "sweep", 64),
+    Option("duration", "LIST", "Seconds of audio in each stream.", values.durations, "sweep", 4),
+    Option("frames", "LIST", "Mel frames in each row, for a vocoder.", values.number_or_range, "sweep", 256),
     Option("batch_size", "LIST", "Rows at once; max finds the most that fit.", values.batch_sizes, "sweep", 1),
     _file("prompt_file", "Cut prompts from this text, not the built-in prose.", files.read_prompt_file),
     _file("chat", "A JSON list of messages, sent through the model's chat template.", files.read_chat),
     Option("inc_length", "N", "Run prompts of N, 2N, ... tokens, each with N new ones.", values.whole_number),
     Option("max_length", "N", "The longest prompt plus output for --inc-length.", values.whole_number),
+    Option("frame_rate", "N", "Audio frames a second.", values.amount, default=25),
+    Option("codebooks", "N", "Tokens in each audio frame.", partial(values.whole_number, most=256), default=12),
+    Option("codebook_lag", "N", "Codebook k runs k times this many steps late.", _zero_or_more, default=1),
+    Option("semantic_lead", "N", "Add a semantic stream this many steps ahead; 0 for none.", _zero_or_more, default=0),
+    Option(
+        "guidance",
+        "N",
+        "Rows for each audio stream: 1 is conditional, 2 adds an unconditional, and 3 a negative one.",
+        partial(values.whole_number, most=3),
+        default=3,
+    ),
+    Option("wav", "FILE", "Render this to listen to, in place of a sweep.", _wav, takes_base=True, setting="wav"),
     _choices("quantize", "By default, what the checkpoint holds.", QUANTIZATIONS, None),
 )
 
-COMMON_OPTIONS = (
+_COMMON_OPTIONS = (
     _choices("engine", "auto is the target's tuned one.", ENGINES, "auto"),
     _choices("dtype", "auto is bfloat16 where the device computes in it.", DTYPES, "auto"),
     Option("threads", "LIST", "CPU threads; by default one a usable core.", values.number_or_range, "sweep"),
@@ -123,8 +148,46 @@ COMMON_OPTIONS = (
     _setting("name", "TEXT", "Names the run and its report file.", str.strip),
     _setting("keep_going", "", "Mark a model that cannot be fetched as an error; run the rest.", values.boolean),
     _setting("price_per_hour", "USD", "Of this machine; by default AWS's for its instance type.", values.dollars),
-    _setting("no_check", "", "Do not score the output; `genbench verify` can later.", values.boolean),
+    _setting("no_check", "", "Do not score text's output; `genbench verify` can later.", values.boolean),
     _setting("no_ceilings", "", "Do not measure the device's bandwidth and FLOP/s.", values.boolean),
 )
 
-OPTIONS = {option.name: option for option in TEXT_OPTIONS + COMMON_OPTIONS}
+OPTIONS = {option.name: option for option in _WORK_OPTIONS + _COMMON_OPTIONS}
+
+AUDIO_PATTERN = ("frame_rate", "codebooks", "codebook_lag", "semantic_lead", "guidance")
+# Any option that is in none of these serves every workload.
+_OWN = {
+    "text": {
+        *("source_model", "random_weights", "prompt_tokens", "new_tokens", "prompt_file", "chat"),
+        *("inc_length", "max_length", "quantize", "cores", "sequence_length"),
+    },
+    "audio": {"prompt_tokens", "duration", "quantize", *AUDIO_PATTERN},
+    "vocoder": {"random_weights", "frames", "wav"},
+}
+_DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
+    "audio": {
+        "model": {"help": "shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH, on random weights. Repeatable."},
+        "prompt_tokens": {"help": "Tokens in each text prefix."},
+        "batch_size": {"help": "Streams at once; max finds the most that fit."},
+        "engine": {"help": "auto is the target's tuned one. Of: auto, eager, compiled."},
+    },
+    "vocoder": {
+        "model": {
+            "help": f"A BigVGAN's Hub id, folder or checkpoint file, or shape:NAME ({', '.join(VOCODER_SHAPES)}). "
+            "Repeatable."
+        },
+        "engine": {"help": "eager is the plain form, and compiled the fused one.", "default": "eager,auto"},
+        "dtype": {"help": f"auto is float32. Of: {', '.join(DTYPES)}."},
+    },
+}
+
+
+@cache
+def options_of(workload: str) -> dict[str, Option]:
+    foreign = set().union(*_OWN.values()) - _OWN[workload]
+    differences = _DIFFERENCES.get(workload, {})
+    return {name: replace(each, **differences.get(name, {})) for name, each in OPTIONS.items() if name not in foreign}
+
+
+def workload_of(run: Values) -> str:
+    return str(run.get("workload", OPTIONS["workload"].default))

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from genbench.plan import files, values
 from genbench.plan.options import OPTIONS
+from genbench.plan.sweep import check_model
 from genbench.report.schema import Case, Report
 from genbench.spec import shapes
 from genbench.spec.errors import BadInput
-from genbench.spec.plan import ModelRef, Plan, PlannedCase
+from genbench.spec.plan import ModelRef, Plan, PlannedCase, TextRequest
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _REVISION = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*", re.ASCII)
+_OPTION_OF = {"quantization": "quantize", "duration_s": "duration"}
 
 
 def recorded_plan(report: Report, moved: Mapping[str, ModelRef] | None = None) -> Plan:
@@ -40,7 +42,7 @@ def located(ref: ModelRef, case: Case | None) -> ModelRef:
     """Where this machine finds the model."""
     revision = case.model.revision if case else None
     if ref.kind == "shape":
-        shapes.parse_shape(ref.name)
+        shapes.check_shape(ref.name)
         return ModelRef(kind="shape", name=ref.name, random_weights=True)
     if ref.kind == "hub":
         return _hub_model(ref.name, revision if _COMMIT.fullmatch(revision or "") else ref.revision, ref.random_weights)
@@ -49,11 +51,11 @@ def located(ref: ModelRef, case: Case | None) -> ModelRef:
         path = path.replace("/<user>", f"/{getpass.getuser()}")
     folder = files.locate(path, Path())
     with suppress(OSError, ValueError):
-        if folder.is_absolute() and folder.is_dir():
+        if folder.is_absolute() and (folder.is_file() if ref.kind == "file" else folder.is_dir()):
             source = ref.source_model and located(ref.source_model, case)
             return ref.model_copy(update={"path": str(folder), "source_model": source})
     raise BadInput(
-        f"the model's folder {ref.path} is not here. Put it back, or name its place to `verify` or `replay` "
+        f"the model's {ref.kind} {ref.path} is not here. Put it back, or name its place to `verify` or `replay` "
         "with --model."
     )
 
@@ -96,14 +98,16 @@ def _check_values(plan: Plan) -> None:
 
 
 def _values_of(case: PlannedCase, plan: Plan) -> dict[str, object]:
-    work, prompt = case.work, case.work.prompt
-    is_chat = prompt is not None and prompt.kind == "chat"
-    if (work.prompt_tokens is None) != is_chat or (
-        prompt and (prompt.key not in plan.prompts or work.model.kind == "shape")
-    ):
-        raise BadInput(f"case {case.id} lacks its prompt.")
-    if prompt and is_chat:
-        files.parse_chat(plan.prompts[prompt.key], prompt.name)
-    variant = case.variant.model_dump()
-    variant["quantize"] = variant.pop("quantization")
-    return variant | {name: getattr(work, name) for name in ("batch_size", "prompt_tokens", "new_tokens", "seed")}
+    work = case.work
+    check_model(work.model, work.workload)
+    if isinstance(work, TextRequest):
+        prompt = work.prompt
+        is_chat = prompt is not None and prompt.kind == "chat"
+        if (work.prompt_tokens is None) != is_chat or (
+            prompt and (prompt.key not in plan.prompts or work.model.kind == "shape")
+        ):
+            raise BadInput(f"case {case.id} lacks its prompt.")
+        if prompt and is_chat:
+            files.parse_chat(plan.prompts[prompt.key], prompt.name)
+    fields = case.variant.model_dump() | work.model_dump(exclude={"model", "prompt"})
+    return {_OPTION_OF.get(name, name): value for name, value in fields.items()}

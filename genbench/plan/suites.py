@@ -9,7 +9,7 @@ import yaml
 
 from genbench.plan import values
 from genbench.plan.files import read_text
-from genbench.plan.options import OPTIONS, Values
+from genbench.plan.options import OPTIONS, Values, options_of, workload_of
 from genbench.plan.sweep import build_plan, override
 from genbench.report.columns import COLUMNS
 from genbench.spec.errors import BadInput
@@ -18,7 +18,6 @@ from genbench.spec.plan import Plan
 FORMAT_VERSION = 1
 _BUILTIN = Path(__file__).parent / "builtin"
 _TOP_KEYS = ("version", "description", "columns", "defaults", "runs")
-_SWEEP_KEYS = ("workload", *OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class _Reader:
         top = self._mapping(root, _TOP_KEYS)
         if "version" in top and self._one(top["version"]) != str(FORMAT_VERSION):
             raise self._error(top["version"], f"this genbench reads suite version {FORMAT_VERSION}. Upgrade it.")
-        defaults = self._sweep(top["defaults"], whole_run=True) if "defaults" in top else {}
+        defaults = self._sweep(top["defaults"], None) if "defaults" in top else {}
         runs = top.get("runs")
         if runs is None or not runs.value:
             raise self._error(root, "there are no runs. Add a list such as `runs: [{model: owner/name}]`.")
@@ -67,7 +66,7 @@ class _Reader:
             name=self._path.stem,
             description=self._one(top["description"]) if "description" in top else "",
             columns=self._columns(top["columns"]) if "columns" in top else None,
-            runs=[override(defaults, self._sweep(node, whole_run=False)) for node in nodes],
+            runs=[override(defaults, self._sweep(node, defaults)) for node in nodes],
         )
 
     def _compose(self) -> yaml.Node:
@@ -87,20 +86,24 @@ class _Reader:
             raise BadInput(f"{self._path} holds only comments. Add a list of runs.")
         return root
 
-    def _sweep(self, node: yaml.Node, *, whole_run: bool) -> Values:
+    def _sweep(self, node: yaml.Node, defaults: Values | None) -> Values:
+        """With no `defaults`, these are the defaults themselves."""
         sweep: Values = {}
-        for key, value in self._mapping(node, _SWEEP_KEYS).items():
-            option = OPTIONS.get(key)
-            if option and option.setting and not whole_run:
+        nodes = self._mapping(node, OPTIONS)
+        for key, value in nodes.items():
+            option = OPTIONS[key]
+            if option.setting and defaults is not None:
                 raise self._error(value, f"{key} holds for the whole suite. Move it under `defaults`.")
-            texts = self._several(value) if option and option.many else [self._one(value)]
+            texts = self._several(value) if option.many else [self._one(value)]
             try:
-                if option:
-                    sweep[key] = option.read(texts, self._path.parent)
-                else:
-                    values.one_of(("text",))(texts[0])
+                sweep[key] = option.read(texts, self._path.parent)
             except BadInput as error:
                 raise self._error(value, f"{key}: {error}") from None
+        for key, value in nodes.items() if defaults is not None else ():
+            if key not in options_of(workload := workload_of((defaults or {}) | sweep)):
+                raise self._error(
+                    value, f"{key} does not apply to the {workload} workload. Drop it, or set `workload`."
+                )
         return sweep
 
     def _columns(self, node: yaml.Node) -> list[str]:

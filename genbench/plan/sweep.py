@@ -1,17 +1,29 @@
 """Expanding option values into a plan of cases."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-from genbench.plan.files import PromptFile
-from genbench.plan.options import OPTIONS, Values, flag_of
+from genbench.plan.options import AUDIO_PATTERN, OPTIONS, Values, flag_of, options_of, workload_of
 from genbench.plan.values import MAX_CASES
+from genbench.spec import shapes
 from genbench.spec.artifact import NEURON_CONFIG
 from genbench.spec.base import digest
 from genbench.spec.errors import BadInput
-from genbench.spec.plan import ModelRef, Plan, PlannedCase, Settings, TextRequest, VariantRequest
+from genbench.spec.plan import (
+    AudioRequest,
+    ModelRef,
+    Plan,
+    PlannedCase,
+    Request,
+    Settings,
+    TextRequest,
+    VariantRequest,
+    VocoderRequest,
+)
 
 # Pairs of options that decide the same thing.
 _RIVALS = (
@@ -21,6 +33,11 @@ _RIVALS = (
     ("chat", "max_length"),
     *product(("inc_length", "max_length"), ("prompt_tokens", "new_tokens")),
 )
+_EXAMPLES = {
+    "text": "a Hub id, a folder, or shape:smollm2-135m",
+    "audio": "a shape, such as shape:12x12x768 or shape:audio-3b",
+    "vocoder": "a Hub id, a folder, a checkpoint file, or shape:bigvgan-base-24khz",
+}
 
 
 def override(base: Values, over: Values) -> Values:
@@ -37,11 +54,10 @@ def build_plan(name: str, runs: Sequence[Values], columns: list[str] | None = No
     settings = Settings.model_validate(given | {"name": given.get("name") or name})
     cases: dict[str, PlannedCase] = {}
     prompts: dict[str, str] = {}
-    for run in runs:
-        file = run.get("chat") or run.get("prompt_file")
-        if file:
+    for run in _without_foreign_options(runs):
+        if file := run.get("chat") or run.get("prompt_file"):
             prompts[file.prompt.key] = file.content
-        cases |= {case.id: case for case in _expand(run, file)}
+        cases |= {case.id: case for case in _expand(run)}
         _check_size(len(cases))
     # A model's cases stay together, so that it is downloaded once and finished before the next.
     models = list(dict.fromkeys(case.work.model for case in cases.values()))
@@ -49,39 +65,77 @@ def build_plan(name: str, runs: Sequence[Values], columns: list[str] | None = No
     return Plan(settings=settings, columns=columns, cases=ordered, prompts=prompts)
 
 
-def _expand(run: Values, file: PromptFile | None) -> Iterator[PlannedCase]:
+def check_model(model: ModelRef, workload: str) -> None:
+    if model.kind == "shape":
+        shapes.check_shape(model.name, workload)
+    elif workload == "audio":
+        raise BadInput(
+            f"{model.name} is not a shape, and the codebook GPT has no checkpoint format. "
+            "Use shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH."
+        )
+    elif model.kind == "file" and workload == "text":
+        raise BadInput(f"{model.path} is a file. Give the folder that holds config.json and the weights.")
+
+
+def _without_foreign_options(runs: Sequence[Values]) -> list[Values]:
+    """In a suite of several workloads, a flag or a default goes to those that take it."""
+    kept = [{name: value for name, value in run.items() if name in options_of(workload_of(run))} for run in runs]
+    if unused := sorted({name for run in runs for name in run} - {name for run in kept for name in run}):
+        workloads = " or ".join(dict.fromkeys(map(workload_of, runs)))
+        raise BadInput(f"{flag_of(unused[0])} does not apply to the {workloads} workload. Drop it.")
+    return kept
+
+
+def _value(run: Values, name: str) -> Any:
+    option = options_of(workload_of(run)).get(name)
+    if name in run or option is None or option.default is None:
+        return run.get(name, [None] if OPTIONS[name].many else None)
+    return option.read([str(option.default)], Path())
+
+
+def _models(run: Values) -> list[ModelRef]:
+    workload = workload_of(run)
     if "model" not in run:
-        raise BadInput("no model was named. Add --model with a Hub id, a folder, or shape:smollm2-135m.")
+        raise BadInput(f"no model was named. Add --model with {_EXAMPLES[workload]}.")
+    models = []
+    for model in run["model"]:
+        if workload != "text" and model.kind == "hub" and model.name.lower() in shapes.SHAPE_NAMES[workload]:
+            model = ModelRef(kind="shape", name=shapes.PREFIX + model.name.lower(), random_weights=True)
+        check_model(model, workload)
+        models.append(model.model_copy(update={"random_weights": True}) if run.get("random_weights") else model)
+    return _with_source(models, source) if (source := run.get("source_model")) else models
+
+
+def _sizes(run: Values) -> list[Callable[..., Request]]:
+    """A request for each size, still without its model, batch size and seed."""
+    if workload_of(run) == "vocoder":
+        return [partial(VocoderRequest, frames=frames) for frames in _value(run, "frames")]
+    if workload_of(run) == "audio":
+        pattern = {name: _value(run, name) for name in AUDIO_PATTERN}
+        prompts, durations = _value(run, "prompt_tokens"), _value(run, "duration")
+        _check_size(len(prompts) * len(durations))
+        return [partial(AudioRequest, prompt_tokens=p, duration_s=d, **pattern) for p, d in product(prompts, durations)]
     for first, second in _RIVALS:
         if first in run and second in run:
             raise BadInput(f"{flag_of(first)} and {flag_of(second)} both decide the tokens. Drop one of them.")
-    models = run["model"]
-    if run.get("random_weights"):
-        models = [model.model_copy(update={"random_weights": True}) for model in models]
-    if source := run.get("source_model"):
-        models = _with_source(models, source)
-    for model in models:
+    file = run.get("chat") or run.get("prompt_file")
+    for model in run["model"]:
         if file and model.kind == "shape":
             raise BadInput(
                 f"{model.name} has no tokenizer to read {file.name} with. "
                 "Name a checkpoint with --model, or set the length with --prompt-tokens instead of a file."
             )
     prompt = file.prompt if file else None
-    seed = run.get("seed", OPTIONS["seed"].default)
-    swept = ("quantize", "dtype", "threads", "cores", "engine", "batch_size")
-    *variant_axes, batch_sizes = (run.get(name, [OPTIONS[name].default]) for name in swept)
-    axes: tuple[Sequence[Any], ...] = (models, *variant_axes, _lengths(run), batch_sizes)
+    return [partial(TextRequest, prompt_tokens=p, new_tokens=n, prompt=prompt) for p, n in _lengths(run)]
+
+
+def _expand(run: Values) -> Iterator[PlannedCase]:
+    variant_axes = (_value(run, name) for name in ("quantize", "dtype", "threads", "cores", "engine"))
+    axes: tuple[Sequence[Any], ...] = (_models(run), *variant_axes, _sizes(run), _value(run, "batch_size"))
     _check_size(math.prod(map(len, axes)))
-    for model, quantization, dtype, threads, cores, engine, lengths, batch_size in product(*axes):
-        prompt_tokens, new_tokens = lengths
-        work = TextRequest(
-            model=model,
-            batch_size=batch_size,
-            prompt_tokens=prompt_tokens,
-            new_tokens=new_tokens,
-            prompt=prompt,
-            seed=seed,
-        )
+    seed = _value(run, "seed")
+    for model, quantization, dtype, threads, cores, engine, request, batch_size in product(*axes):
+        work = request(model=model, batch_size=batch_size, seed=seed)
         variant = VariantRequest(
             engine=engine,
             dtype=dtype,
@@ -96,6 +150,7 @@ def _expand(run: Values, file: PromptFile | None) -> Iterator[PlannedCase]:
 
 
 def _with_source(models: list[ModelRef], source: ModelRef) -> list[ModelRef]:
+    check_model(source, "text")
     if not any(model.is_compiled for model in models) or source.is_compiled:
         raise BadInput(
             f"--source-model goes with a --model folder that holds a {NEURON_CONFIG}, and names a plain checkpoint. "
@@ -108,8 +163,8 @@ def _lengths(run: Values) -> list[tuple[int | None, int]]:
     """Pairs of prompt tokens and new tokens."""
     step, longest = run.get("inc_length"), run.get("max_length")
     if step is None and longest is None:
-        prompts = [None] if "chat" in run else run.get("prompt_tokens", [OPTIONS["prompt_tokens"].default])
-        outputs = run.get("new_tokens", [OPTIONS["new_tokens"].default])
+        prompts = [None] if "chat" in run else _value(run, "prompt_tokens")
+        outputs = _value(run, "new_tokens")
         _check_size(len(prompts) * len(outputs))
         return list(product(prompts, outputs))
     if step is None or longest is None:

@@ -40,9 +40,9 @@ def valid_unicode(text: str) -> str:
     return text
 
 
-def whole_number(text: str, least: int = 1) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or not least <= int(text) <= MAX_NUMBER:
-        raise BadInput(f"{text!r} will not do. Use a whole number from {least} to {MAX_NUMBER:,}.")
+def whole_number(text: str, least: int = 1, most: int = MAX_NUMBER) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or not least <= int(text) <= most:
+        raise BadInput(f"{text!r} will not do. Use a whole number from {least} to {most:,}.")
     return int(text)
 
 
@@ -73,6 +73,17 @@ def number_or_range(text: str) -> list[int]:
             "Use a larger step."
         )
     return list(stepped)
+
+
+def amount(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(?:\.[0-9]{0,12})?|\.[0-9]{1,12}", text.strip()) or float(text) < 0.001:
+        raise BadInput(f"{text!r} will not do. Use a number from 0.001, such as 25 or 12.5.")
+    return float(text)
+
+
+def durations(text: str) -> list[float]:
+    """Seconds: `2.5`, `30s`, or a range of whole ones."""
+    return [float(each) for each in number_or_range(text)] if ".." in text else [amount(text.lower().removesuffix("s"))]
 
 
 def batch_sizes(text: str) -> list[int] | list[str]:
@@ -114,12 +125,12 @@ def boolean(text: str) -> bool:
 
 
 def model_reference(text: str, base: Path) -> ModelRef:
-    """A shape, a folder (relative to `base`) or a Hub id, tried in that order."""
+    """A shape, a folder or a file (relative to `base`) or a Hub id, tried in that order."""
     text = text.strip()
     if not text:
         raise BadInput("the model's name is empty. Give a Hub id, a folder or a shape.")
     if text.lower().startswith(shapes.PREFIX):
-        shapes.parse_shape(text)
+        shapes.check_shape(text)
         return ModelRef(kind="shape", name=text.lower(), random_weights=True)
     try:
         path = locate(text, base)
@@ -130,7 +141,9 @@ def model_reference(text: str, base: Path) -> ModelRef:
         path = path.resolve()
         return ModelRef(kind="folder", name=path.name, path=valid_unicode(str(path)))
     if is_file:
-        raise BadInput(f"{text} is a file. Give the folder that holds config.json and the weights.")
+        # Not through its own link: in the Hub's cache, that leads away from its config.
+        path = path.parent.resolve() / path.name
+        return ModelRef(kind="file", name=f"{path.parent.name}/{path.name}", path=valid_unicode(str(path)))
     repository, at, revision = text.partition("@")
     if not HUB_ID.fullmatch(repository) or (at and not revision):
         raise BadInput(

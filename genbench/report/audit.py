@@ -8,8 +8,9 @@ from genbench.report.codec import impossible_metrics
 from genbench.report.context import put_in_context
 from genbench.report.metrics import compute_metrics
 from genbench.report.regret import outputs_of
-from genbench.report.schema import Case, Energy, Measured, Metric, Report
+from genbench.report.schema import Case, Energy, Measured, Metric, Quality, Report
 from genbench.spec.base import digest
+from genbench.spec.case import TextWork
 
 # Another machine's logarithms may differ in the last digits.
 _TOLERANCE = 1e-6
@@ -17,32 +18,45 @@ _TOLERANCE = 1e-6
 
 def malformations(case: Case) -> Iterator[str]:
     """Where the samples and tokens are not those of the work that the case claims."""
-    work, prompts = case.work, case.prompt_token_ids
+    work = case.work
     if not case.samples:
         yield from ["it is ok, but has no samples"] if case.status == "ok" else ()
         return
-
-    def has_shape(rows: list[list[int]] | None, length: int | None) -> bool:
-        return bool(rows and length and len(rows) == work.batch_size and all(len(row) == length for row in rows))
-
-    if not has_shape(prompts, work.prompt_tokens) or digest(prompts) != work.input_hash:
-        yield "its prompts are not those that its work names"
-    if not (case.output_token_ids and all(has_shape(rows, work.new_tokens) for rows in outputs_of(case))):
-        yield f"its output is not {work.batch_size} rows of {work.new_tokens} tokens"
+    if isinstance(work, TextWork):
+        yield from _wrong_tokens(case, work)
+    elif not (work.batch_size and work.audio_s):
+        yield "its work does not say how much audio it made"
     for number, repeat in enumerate(case.samples, 1):
         stamps = [iteration.times_s for iteration in repeat.iterations]
         in_order = all(a <= b for times in stamps for a, b in pairwise(times))
-        if not (stamps and in_order and all(_spans_time(times, work.new_tokens) for times in stamps)):
-            yield f"repeat {number} does not have a rising time for each of {work.new_tokens} tokens"
+        if not (stamps and in_order and all(_spans_time(times, work.steps) for times in stamps)):
+            yield f"repeat {number} does not have a rising time for each of {work.steps} steps"
         spans = [repeat.load_s, *([repeat.compilation.time_s] if repeat.compilation else [])]
         spans += [repeat.energy.energy_j, repeat.energy.iterations] if isinstance(repeat.energy, Energy) else []
         if min(spans) <= 0:
             yield f"repeat {number} has a time or an energy that is not above zero"
     if case.status == "ok" and case.quality.verdict == "fail":
         yield "it is ok, though its output failed the check"
-    worst, limit = case.quality.worst_window_nats, case.quality.limit_nats
-    if case.quality.verdict == "pass" and (worst is None or limit is None or worst > limit):
-        yield "its output is said to pass, and its regret does not bear that out"
+    if case.quality.verdict == "pass" and not _bears_out_a_pass(case.quality):
+        figure = "parity" if case.quality.parity else "regret"
+        yield f"its output is said to pass, and its {figure} does not bear that out"
+
+
+def _wrong_tokens(case: Case, work: TextWork) -> Iterator[str]:
+    def has_shape(rows: list[list[int]] | None, length: int | None) -> bool:
+        return bool(rows and length and len(rows) == work.batch_size and all(len(row) == length for row in rows))
+
+    if not has_shape(case.prompt_token_ids, work.prompt_tokens) or digest(case.prompt_token_ids) != work.input_hash:
+        yield "its prompts are not those that its work names"
+    if not (case.output_token_ids and all(has_shape(rows, work.new_tokens) for rows in outputs_of(case))):
+        yield f"its output is not {work.batch_size} rows of {work.new_tokens} tokens"
+
+
+def _bears_out_a_pass(quality: Quality) -> bool:
+    if quality.parity:
+        return quality.parity.holds
+    worst, limit = quality.worst_window_nats, quality.limit_nats
+    return worst is not None and limit is not None and worst <= limit
 
 
 def mismatches(report: Report) -> dict[str, list[str]]:

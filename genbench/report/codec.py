@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from genbench.report.formulas import formulas_of
 from genbench.report.redaction import make_redactor
 from genbench.report.schema import SCHEMA_VERSION, Measured, Metric, Report
 from genbench.spec.errors import BadInput
@@ -18,8 +19,6 @@ from genbench.spec.errors import BadInput
 # JSON strings hold no raw newline, so this only ever matches a list of numbers.
 _NUMBER_LIST = re.compile(r"\[\n[-+0-9.e,\s]+\]")
 _REMEDY = "Name a .json file that genbench wrote."
-_ALWAYS_MEASURED = ("ttft_s", "e2e_s", "output_tokens_per_s")
-_WITH_DECODING = ("tpot_s", "decode_tokens_per_s")
 # Ratios and products of figures within this range stay finite.
 _LEAST, _MOST = 1e-60, 1e60
 
@@ -113,7 +112,7 @@ def _impossible_figures(report: Report) -> Iterator[str]:
         yield "environment: no machine has such a size, ceiling or price"
     for at, case in enumerate(report.cases):
         yield from (f"cases.{at}.metrics.{fault}" for fault in impossible_metrics(case.metrics))
-        needed = _ALWAYS_MEASURED + (_WITH_DECODING if case.work.new_tokens > 1 else ())
+        needed = [name for name, formula in formulas_of(case.work).items() if formula]
         for name in needed if case.status == "ok" else ():
             if not isinstance(case.metrics.get(name), Measured):
                 yield f"cases.{at}: it is ok, but has no {name}"

@@ -17,6 +17,13 @@ COLUMNS = {
     "prefill_tokens_per_s": Column("prefill\ntokens/s"),
     "decode_tokens_per_s": Column("decode\ntokens/s", show_interval=True),
     "output_tokens_per_s": Column("output\ntokens/s"),
+    "prefill_s": Column("prefill\nms", 1e3),
+    "decode_step_s": Column("per step\nms", 1e3),
+    "steps_per_s": Column("steps/s"),
+    "frames_per_s": Column("frames/s"),
+    "samples_per_s": Column("kHz", 1e-3),
+    "rtfx": Column("times\nreal time", show_interval=True),
+    "audio_s_per_s": Column("audio\ns/s"),
     "e2e_s": Column("total\ns"),
     "download_s": Column("download\ns"),
     "load_s": Column("load\ns"),
@@ -32,25 +39,8 @@ COLUMNS = {
     "flops_utilization": Column("FLOP/s\nused %", 100),
     "energy_j_per_token": Column("energy\nJ/token"),
     "usd_per_million_tokens": Column("$ per\nM tokens"),
+    "energy_j_per_audio_s": Column("energy\nJ/audio s"),
+    "usd_per_audio_hour": Column("$ per\naudio hour"),
     "compile_payback_tokens": Column("pays back\nin tokens"),
     "context_length": Column("context\nlength"),
 }
-
-# Of these, a table drops those that no case has a figure for.
-WHERE_MEASURED = (
-    "device_memory_bytes",
-    "compile_s",
-    "compile_payback_tokens",
-    "bandwidth_utilization",
-    "flops_utilization",
-    "energy_j_per_token",
-    "usd_per_million_tokens",
-)
-DEFAULT_COLUMNS = (
-    "ttft_s",
-    "decode_tokens_per_s",
-    "output_tokens_per_s",
-    "e2e_s",
-    "peak_memory_bytes",
-    *WHERE_MEASURED,
-)

@@ -16,11 +16,11 @@ from genbench.report.schema import (
     Unknown,
 )
 from genbench.report.statistics import ratio_interval, scaled
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import Data
 from genbench.spec.instances import CORES_PER_CHIP
 from genbench.spec.prices import AWS_INSTANCES, PRICE_SOURCE
 
-COST = "usd_per_million_tokens"
 PAYBACK = "compile_payback_tokens"
 NO_PRICE = "no price is known for this machine. Give one with --price-per-hour"
 
@@ -48,14 +48,15 @@ def find_price(given: float | None, instance_type: str | None) -> Price | None:
     return None
 
 
-def token_cost(case: Case, price: Price | None) -> Metric:
-    rate = case.metrics.get("output_tokens_per_s") or Unknown(reason="the report has no output rate")
+def output_cost(case: Case, price: Price | None) -> Metric:
+    yardstick = yardstick_of(case.work)
+    rate = case.metrics.get(yardstick.rate) or Unknown(reason="the report has no output rate")
     if isinstance(rate, Unknown):
         return rate
     if price is None:
         return Unknown(reason=NO_PRICE)
-    per_million_s = price.usd_per_hour / 3600 * 1e6
-    return Sourced(**scaled(rate, per_million_s, inverted=True), source=f"${price.usd_per_hour:g}/h, {price.source}")
+    factor = price.usd_per_hour / 3600 * yardstick.cost_per
+    return Sourced(**scaled(rate, factor, inverted=True), source=f"${price.usd_per_hour:g}/h, {price.source}")
 
 
 def device_use(case: Case, environment: Environment) -> DeviceUse:
@@ -79,7 +80,7 @@ def device_use(case: Case, environment: Environment) -> DeviceUse:
 
 
 def cost_warnings(case: Case, environment: Environment) -> list[Notice]:
-    if not (measured(case, COST) and (use := device_use(case, environment)).is_partial):
+    if not (measured(case, yardstick_of(case.work).cost) and (use := device_use(case, environment)).is_partial):
         return []
     remedy = (
         "Unless the price is for that part alone, a smaller machine, or a copy of the model on each part, costs less."
@@ -88,7 +89,7 @@ def cost_warnings(case: Case, environment: Environment) -> list[Notice]:
 
 
 def paybacks(cases: Sequence[Case]) -> list[tuple[Metric, list[Notice]]]:
-    """For each case, the output tokens after which it has made up for compiling, and any doubt that it will."""
+    """For each text case, the output tokens after which it has made up for compiling, and any doubt that it will."""
     uncompiled: dict[str, list[Case]] = {}
     for case in cases:
         if case.status == "ok" and not case.observed.get("compiled_phases"):

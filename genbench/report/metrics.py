@@ -1,43 +1,19 @@
 """Metrics, as pure functions of a case's work and samples, so that anyone can recompute them."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from statistics import median
-from typing import NamedTuple
 
+from genbench.report.formulas import formulas_of
 from genbench.report.schema import Case, Energy, Measured, MeasuredCompile, Metric, Repeat, Sourced, Unknown
 from genbench.report.statistics import over_repeats, percentile, scaled
+from genbench.report.yardsticks import yardstick_of
+from genbench.spec.case import TextWork, Work
 
 MIN_GAPS_FOR_P99 = 100
 _ONE_TOKEN = "one new token has no decode step"
-
-
-class _Run(NamedTuple):
-    rows: int
-    prompt: int
-    new: int
-    ttft: float
-    e2e: float
-
-
-_TEXT_FORMULAS: dict[str, Callable[[_Run], float]] = {
-    "ttft_s": lambda run: run.ttft,
-    "tpot_s": lambda run: (run.e2e - run.ttft) / (run.new - 1),
-    "prefill_tokens_per_s": lambda run: run.rows * run.prompt / run.ttft,
-    "decode_tokens_per_s": lambda run: run.rows * (run.new - 1) / (run.e2e - run.ttft),
-    "output_tokens_per_s": lambda run: run.rows * run.new / run.e2e,
-    "e2e_s": lambda run: run.e2e,
-}
-_NEED_DECODING = ("tpot_s", "decode_tokens_per_s")
-
-TIMED = tuple(_TEXT_FORMULAS)
-NAMES = (
-    *TIMED,
-    "decode_bytes_per_s",
-    "prefill_flops_per_s",
-    "energy_j_per_token",
-    "itl_p50_s",
-    "itl_p99_s",
+# For the workloads that decode: the metrics that time a later step, and the prefill.
+_PHASES = {"text": ("tpot_s", "ttft_s"), "audio": ("decode_step_s", "prefill_s")}
+_SETUP_AND_MEMORY = (
     "download_s",
     "load_s",
     "compile_s",
@@ -54,16 +30,24 @@ def has_figures(case: Case) -> bool:
     return bool(case.samples) and case.status in ("ok", "timeout")
 
 
+def metric_names(work: Work) -> list[str]:
+    traffic = ("decode_bytes_per_s", "prefill_flops_per_s") if work.workload in _PHASES else ()
+    gaps = ("itl_p50_s", "itl_p99_s") if isinstance(work, TextWork) else ()
+    return [*formulas_of(work), *traffic, yardstick_of(work).energy, *gaps, *_SETUP_AND_MEMORY]
+
+
 def compute_metrics(case: Case) -> dict[str, Metric]:
+    work = case.work
     if not has_figures(case):
-        return {name: Unknown(reason=f"the case's status is {case.status}") for name in NAMES}
-    rates = _text_rates(case)
-    traffic = {
-        "decode_bytes_per_s": _count_over(case, ("step_weight_bytes", "step_kv_bytes"), rates["tpot_s"]),
-        "prefill_flops_per_s": _count_over(case, ("prefill_flops",), rates["ttft_s"]),
-        "energy_j_per_token": _energy(case),
-    }
-    return rates | traffic | _token_gaps(case.samples) | _setup_times(case) | _memory(case.samples)
+        return {name: Unknown(reason=f"the case's status is {case.status}") for name in metric_names(work)}
+    found = _timed(case)
+    if work.workload in _PHASES:
+        step, prefill = (found[name] for name in _PHASES[work.workload])
+        found["decode_bytes_per_s"] = _count_over(case, ("step_weight_bytes", "step_kv_bytes"), step)
+        found["prefill_flops_per_s"] = _count_over(case, ("prefill_flops",), prefill)
+    found[yardstick_of(work).energy] = _energy(case)
+    gaps = _token_gaps(case.samples) if isinstance(work, TextWork) else {}
+    return found | gaps | _setup_times(case) | _memory(case.samples)
 
 
 def measured(case: Case, name: str) -> Measured | None:
@@ -71,19 +55,12 @@ def measured(case: Case, name: str) -> Measured | None:
     return metric if isinstance(metric, Measured) else None
 
 
-def _text_rates(case: Case) -> dict[str, Metric]:
-    work = case.work
-    assert work.batch_size is not None and work.prompt_tokens is not None
-    sizes = work.batch_size, work.prompt_tokens, work.new_tokens
-    repeats = [
-        [_Run(*sizes, iteration.times_s[0], iteration.times_s[-1]) for iteration in repeat.iterations]
-        for repeat in case.samples
-    ]
+def _timed(case: Case) -> dict[str, Metric]:
+    assert case.work.batch_size is not None
+    repeats = [[iteration.times_s for iteration in repeat.iterations] for repeat in case.samples]
     return {
-        name: Unknown(reason=_ONE_TOKEN)
-        if work.new_tokens == 1 and name in _NEED_DECODING
-        else over_repeats([median(map(formula, runs)) for runs in repeats])
-        for name, formula in _TEXT_FORMULAS.items()
+        name: over_repeats([median(map(formula, runs)) for runs in repeats]) if formula else Unknown(reason=_ONE_TOKEN)
+        for name, formula in formulas_of(case.work).items()
     }
 
 
@@ -100,9 +77,10 @@ def _energy(case: Case) -> Metric:
     windows = [repeat.energy for repeat in case.samples if isinstance(repeat.energy, Energy)]
     if not windows:
         return next(repeat.energy for repeat in case.samples if isinstance(repeat.energy, Unknown))
-    tokens = (case.work.batch_size or 1) * case.work.new_tokens
-    per_token = [window.energy_j / window.iterations / tokens for window in windows]
-    return Sourced(**dict(over_repeats(per_token)), source=windows[0].source)
+    work = case.work
+    output = (work.batch_size or 1) * (work.new_tokens if isinstance(work, TextWork) else work.audio_s)
+    per_unit = [window.energy_j / window.iterations / output for window in windows]
+    return Sourced(**dict(over_repeats(per_unit)), source=windows[0].source)
 
 
 def _token_gaps(samples: list[Repeat]) -> dict[str, Metric]:

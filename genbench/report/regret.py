@@ -62,7 +62,7 @@ def awaits_check(case: Case) -> bool:
 
 def is_weak(case: Case) -> bool:
     """A row that is shorter than the window has fewer steps in which to show a fault."""
-    return case.quality.verdict == "pass" and case.work.new_tokens < WINDOW
+    return case.quality.verdict == "pass" and case.work.workload == "text" and case.work.steps < WINDOW
 
 
 def failed_on_regret(case: Case) -> bool:

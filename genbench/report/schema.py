@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from genbench.spec.base import Data, Sensitive
-from genbench.spec.case import ModelFacts, TextWork, Variant
+from genbench.spec.case import ModelFacts, Variant, Work
 from genbench.spec.plan import Plan
 
 SCHEMA_VERSION = 1
@@ -54,7 +54,7 @@ Metric = MeasuredShare | Sourced | MeasuredPayback | MeasuredCompile | Measured 
 
 class Iteration(Data):
     times_s: list[float] = Field(
-        description="From submitting the input until each step's output reached the host: for text, a token a row."
+        description="From submitting the input until each step's output reached the host. A vocoder has one step."
     )
 
 
@@ -111,8 +111,21 @@ class Repeat(Data):
     )
 
 
+class Parity(Data):
+    """A vocoder's output against that of the plain form in float32."""
+
+    mean_absolute_error: float = Field(description="Where full scale is 1.")
+    relative_error: float = Field(description="That, over the signal's mean distance from its own mean.")
+    absolute_limit: float
+    relative_limit: float
+
+    @property
+    def holds(self) -> bool:
+        return self.mean_absolute_error <= self.absolute_limit and self.relative_error <= self.relative_limit
+
+
 class Quality(Data):
-    """The figures are null unless the tokens were scored, and `reason` then says why."""
+    """The figures are null unless the output was scored, and `reason` then says why."""
 
     verdict: Literal["pass", "fail", "unchecked"]
     reason: Sensitive | None = None
@@ -122,6 +135,7 @@ class Quality(Data):
     worst_row: int | None = None
     worst_step: int | None = Field(default=None, description="Where that window starts. Both count from 0.")
     reference: str | None = Field(default=None, description="The dtype and target that the reference ran in.")
+    parity: Parity | None = None
 
 
 class Notice(Data):
@@ -140,7 +154,7 @@ class Fallback(Data):
 class Outcome(Data):
     """What a case's iterations produced, apart from their times. Its fields go into the case."""
 
-    work: TextWork
+    work: Work
     observed: Observed
     quality: Quality
     warnings: list[Notice]
@@ -151,7 +165,7 @@ class Outcome(Data):
 class Case(Data):
     id: str
     model: ModelFacts
-    work: TextWork
+    work: Work
     variant: Variant
     fallbacks: list[Fallback] = []
     observed: Observed = {}
@@ -216,6 +230,15 @@ class Environment(Data):
     unknown: dict[str, Sensitive] = Field(default={}, description="Why each null or missing figure is so.")
 
 
+class Recording(Data):
+    """What a vocoder made of a sound, to listen to."""
+
+    model: str = Field(description="Its identity.")
+    name: str
+    files: list[str] = Field(description="Beside the report.")
+    note: Sensitive = Field(description="What they hold, or why there are none.")
+
+
 class Report(Data):
     schema_version: Literal[1] = 1
     status: Literal["running", "complete", "interrupted"]
@@ -224,6 +247,7 @@ class Report(Data):
     finished_at: datetime | None = None
     environment: Environment
     cases: list[Case]
+    recordings: list[Recording] = []
     plan: Plan
 
     @property

@@ -82,6 +82,16 @@ class ReportStore:
         finally:
             temporary.unlink(missing_ok=True)
 
+    def attach(self, ending: str, content: bytes) -> str:
+        """Write a file beside the saved report and named after it. Returns its name."""
+        assert self.path is not None
+        path, temporary = self.path.with_name(f"{self.path.stem}-{ending}"), _write_temporary(self.folder, content)
+        try:
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        return path.name
+
     def close(self) -> None:
         if self._held:
             self._held.close()
@@ -109,11 +119,11 @@ class ReportStore:
         return path
 
 
-def _write_temporary(folder: Path, text: str) -> Path:
+def _write_temporary(folder: Path, content: str | bytes) -> Path:
     temporary = folder / f".genbench-{secrets.token_hex(6)}.tmp"
     try:
-        with temporary.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with temporary.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         give_to_owner_of(folder, temporary)

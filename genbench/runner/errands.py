@@ -18,6 +18,8 @@ from genbench.runner.protocol import (
     Inspected,
     InspectJob,
     Job,
+    Rendered,
+    RenderJob,
     Result,
     Surveyed,
     SurveyJob,
@@ -47,8 +49,8 @@ class Errands:
             raise _refusal(result)
         return result
 
-    def inspect(self, ref: ModelRef, seed: int = 0, *, trust_remote_code: bool) -> ModelInfo:
-        result = self._ask(InspectJob(ref=ref, seed=seed, trust_remote_code=trust_remote_code))
+    def inspect(self, ref: ModelRef, seed: int = 0, *, trust_remote_code: bool, is_vocoder: bool = False) -> ModelInfo:
+        result = self._ask(InspectJob(ref=ref, seed=seed, is_vocoder=is_vocoder, trust_remote_code=trust_remote_code))
         if not isinstance(result, Inspected):
             raise _refusal(result)
         return result.model
@@ -67,6 +69,11 @@ class Errands:
     def compile(self, assignment: Assignment) -> Compiled | Failed:
         # Offline, or the library would look for compiled code on the Hub, and a download would pass for a compile.
         return artifacts.compile_artifact(assignment, lambda job: self._ask(job, HF_HUB_OFFLINE="1"))
+
+    def render(self, job: RenderJob, limit_s: float, environment: dict[str, str]) -> Rendered | Failed:
+        result = self._ask(job, limit_s, **environment)
+        assert isinstance(result, Rendered | Failed)
+        return result
 
     def _ask(self, job: Job, limit_s: float = math.inf, /, **variables: str) -> Result:
         with WorkerProcess(worker_environment.base_environment() | variables, verbose=self.verbose) as worker:

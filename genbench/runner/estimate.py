@@ -7,12 +7,17 @@ from genbench.report.schema import Case
 # Roughly, on any device: a decode step costs as much as this many prompt tokens, and doubles at this many rows.
 _PROMPT_TOKENS_PER_STEP = 24
 _ROWS_TO_DOUBLE = 8
+# A vocoder of the same size makes this many samples in that time.
+_SAMPLES_PER_STEP = 100
 
 
 def effort(case: Case) -> float:
     """Proportional to one repeat's running time."""
     rows, work = case.work.batch_size or 1, case.work
-    steps = rows * (work.prompt_tokens or 0) / _PROMPT_TOKENS_PER_STEP + work.new_tokens * (1 + rows / _ROWS_TO_DOUBLE)
+    if work.workload == "vocoder":
+        return rows * work.samples * (case.model.parameters or 1) / _SAMPLES_PER_STEP
+    rows *= work.guidance if work.workload == "audio" else 1
+    steps = rows * (work.prompt_tokens or 0) / _PROMPT_TOKENS_PER_STEP + work.steps * (1 + rows / _ROWS_TO_DOUBLE)
     return steps * (case.model.parameters or 1)
 
 

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from genbench.report.schema import Case, Ceiling, Environment, Fallback, Outcome, Repeat, TokenRows
+from genbench.report.schema import Case, Ceiling, Compilation, Environment, Fallback, Outcome, Repeat, TokenRows
 from genbench.spec.base import Data
 from genbench.spec.model import Assignment, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef, Plan
 
 CONTINUE = b"\n"
-OOM_REMEDY = "Use a smaller batch, fewer tokens, quantization, or more memory."
+OOM_REMEDY = "Use a smaller batch, fewer tokens or frames, quantization, or more memory."
 ERROR_REMEDY = "Run it with --verbose to see the worker's output."
 
 
@@ -35,6 +35,7 @@ class InspectJob(Data):
     type: Literal["inspect"] = "inspect"
     ref: ModelRef
     seed: int
+    is_vocoder: bool = False
     trust_remote_code: bool
 
 
@@ -77,6 +78,14 @@ class CaseJob(Data):
     iterations: int
     # Only find out whether it fits in memory.
     probe: bool = False
+
+
+class RenderJob(Data):
+    type: Literal["render"] = "render"
+    target: str
+    assignment: Assignment
+    wav: str | None
+    with_fused: bool
 
 
 PhaseName = Literal["starting", "checking", "downloading", "loading", "compiling", "running"]
@@ -155,6 +164,14 @@ class Compiled(Data):
 
 class Fitted(Data):
     type: Literal["fitted"] = "fitted"
+    compilation: Compilation | None = None
+
+
+class Rendered(Data):
+    type: Literal["rendered"] = "rendered"
+    # The content of each WAV file, in base64.
+    files: dict[str, str]
+    note: str
 
 
 class Sampled(Data):
@@ -163,9 +180,9 @@ class Sampled(Data):
     outcome: Outcome
 
 
-Job = DetectJob | SurveyJob | InspectJob | CeilingJob | FetchJob | CompileJob | CaseJob | ScoreJob
+Job = DetectJob | SurveyJob | InspectJob | CeilingJob | FetchJob | CompileJob | CaseJob | ScoreJob | RenderJob
 Event = Phase | EngineRefused
-Result = Failed | Detected | Surveyed | Inspected | Ceilings | Fetched | Compiled | Fitted | Sampled | Scored
+Result = Failed | Detected | Surveyed | Inspected | Ceilings | Fetched | Compiled | Fitted | Sampled | Scored | Rendered
 
 JOBS: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="type")])
 REPLIES: TypeAdapter[Event | Result] = TypeAdapter(Annotated[Event | Result, Field(discriminator="type")])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from genbench.engines import engine_class
 from genbench.report.schema import Fallback, Repeat
 from genbench.runner import collecting
 from genbench.runner.measure import measure
@@ -54,9 +53,8 @@ class Session:
         try:
             if job.probe:
                 with self.target.memory_guard():
-                    trial.probe()
-                return Fitted()
-            if engine_class(engine, self.target).compiles:
+                    return Fitted(compilation=trial.probe())
+            if loaded.workload.engine_class(engine, self.target).compiles:
                 self._tell(Phase(name="compiling"))
             return self._sample(trial, job, loaded)
         finally:

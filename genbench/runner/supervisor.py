@@ -19,6 +19,7 @@ from genbench.runner.estimate import Estimator
 from genbench.runner.exchange import OutOfTime, Progress, exchange
 from genbench.runner.process import WorkerProcess
 from genbench.runner.protocol import CaseJob, Failed, Fetched, Fitted, Result, Sampled, Surveyed, SurveyJob
+from genbench.runner.recording import Attach, awaiting_recording, record
 from genbench.runner.resuming import carry_over, warn_of_other_work
 from genbench.runner.signals import Interrupted, uninterrupted
 from genbench.runner.task import Task
@@ -39,7 +40,10 @@ class Supervisor:
         verbose: bool = False,
         resumed: Report | None = None,
         like: Report | None = None,
+        attach: Attach | None = None,
     ) -> None:
+        """`attach` saves a file beside the report."""
+        self._attach = attach
         self._plan = plan
         self._write = save
         self._resumed = resumed
@@ -69,6 +73,7 @@ class Supervisor:
                 self._compile_ahead(tasks, report)
                 self._run_model(tasks, report)
                 self._check_outputs(tasks, surveyed.reference_target, report)
+                self._record(tasks, report)
             early_end = None
         except OutOfTime:
             early_end = "--max-time ended the run"
@@ -167,6 +172,13 @@ class Supervisor:
                         self._progress.finished(task.case)
                 self._stop_worker()
 
+    def _record(self, tasks: list[Task], report: Report) -> None:
+        for sharing in awaiting_recording(tasks, report):
+            self._progress.step(sharing[0].case.model.name, None, *self._outlook())
+            environment = self._environment_for(max(sharing, key=lambda task: task.compiles))
+            report.recordings.append(record(sharing, report, self._errands, environment, self._attach))
+            self._save(report)
+
     def _check_outputs(self, tasks: list[Task], target: str, report: Report) -> None:
         settings = self._plan.settings
         cases = [task.case for task in tasks if awaits_check(task.case)]
@@ -204,6 +216,8 @@ class Supervisor:
             result = self._ask(task, task.job(task.case.work.batch_size))
         if isinstance(result, Failed):
             task.fail(result)
+            for other in self._tasks if result.status == "oom" else ():
+                other.skip_if_larger_than(task)
         elif isinstance(result, Sampled):
             with uninterrupted():
                 task.record(result)
@@ -222,6 +236,8 @@ class Supervisor:
             if probed is None:
                 self._stop_worker()  # Probes leave the heap in pieces.
             result = self._ask(task, task.job(size, probe=probed is not None))
+            if isinstance(result, Fitted) and result.compilation and result.compilation.cache == "cold":
+                task.compile_s = result.compilation.time_s
             out_of_memory = isinstance(result, Failed) and result.status == "oom"
             if not (isinstance(result, Fitted) or (out_of_memory and size > 1)):
                 return result

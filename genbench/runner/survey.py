@@ -3,9 +3,7 @@
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
-from genbench.engines import engine_class
 from genbench.models import quantization
-from genbench.models.inspection import inspect_model
 from genbench.models.integer_quantization import scheme_on
 from genbench.report.cost import NO_PRICE, find_price
 from genbench.report.schema import Case, Environment, Notice, Status
@@ -13,10 +11,10 @@ from genbench.runner.detection import detect
 from genbench.runner.protocol import CeilingJob, Event, Phase, Runnable, Surveyed
 from genbench.spec.artifact import Artifact
 from genbench.spec.base import grouped
-from genbench.spec.case import ModelFacts, TextWork, Variant
+from genbench.spec.case import ModelFacts, Variant
 from genbench.spec.errors import BadInput, DoesNotFit, ModelUnavailable, Unsupported
 from genbench.spec.model import Assignment, ModelInfo
-from genbench.spec.plan import ModelRef, Plan, PlannedCase
+from genbench.spec.plan import Plan, PlannedCase, Request, prompt_of
 from genbench.workloads import workload_class
 
 
@@ -29,7 +27,7 @@ class Survey:
         self._tell = tell
         self._target, self._detected = detect(plan.settings.target, planned_instance)
         self._available_memory = self._target.available_memory()
-        self._models: dict[tuple[ModelRef, int], ModelInfo | ModelUnavailable] = {}
+        self._models: dict[Hashable, ModelInfo | ModelUnavailable] = {}
         self._assignments: dict[str, Assignment] = {}
 
     def run(self) -> Surveyed:
@@ -38,13 +36,14 @@ class Survey:
         cases: dict[Hashable, Case] = {}
         runnable: dict[str, Runnable] = {}
         for planned, case in resolved:
-            engines, assignment = self._target.engines_for(planned.variant.engine), self._assignments.get(case.id)
+            workload, assignment = workload_class(planned.work.workload), self._assignments.get(case.id)
+            engines = workload.engines_for(planned.variant.engine, self._target)
             if assignment and (shape := assignment.static_shape):
                 case.variant.cores, case.variant.sequence_length = shape.cores, shape.sequence_length
             # Requests that come to the same thing run once, as `generate` and `auto` do on Neuron.
             first = cases.setdefault((planned.work, *engines, case.variant.model_dump_json(), case.reason), case)
             if assignment and first is case:
-                engine = engine_class(engines[0], self._target)
+                engine = workload.engine_class(engines[0], self._target)
                 runnable[case.id] = Runnable(
                     assignment=assignment,
                     engines=engines,
@@ -56,11 +55,13 @@ class Survey:
             also = " On this CPU, int8 and int4 need the compiler on every engine." if builds else ""
             raise BadInput(self._detected.compiler_problem + also)
         variants = [case.variant for case in cases.values() if case.id in runnable]
+        # A vocoder's bytes and FLOPs are not counted, so it has no use for a ceiling.
+        counted = [case.variant for case in cases.values() if case.id in runnable and case.work.workload != "vocoder"]
         return Surveyed(
             environment=self._environment(variants),
             cases=list(cases.values()),
             runnable=runnable,
-            ceiling_jobs=[] if self._why_no_ceilings() else self._ceiling_jobs(variants),
+            ceiling_jobs=[] if self._why_no_ceilings() else self._ceiling_jobs(counted),
             reference_target=self._target.name if self._target.runs_torch else "cpu",
         )
 
@@ -79,6 +80,8 @@ class Survey:
     def _why_no_ceilings(self) -> str | None:
         if self._plan.settings.no_ceilings:
             return "--no-ceilings was given"
+        if all(case.work.workload == "vocoder" for case in self._plan.cases):
+            return "no metric of a vocoder is a share of one"
         return None if self._target.runs_torch else "this device runs compiled models alone"
 
     def _ceiling_jobs(self, variants: list[Variant]) -> list[CeilingJob]:
@@ -104,9 +107,9 @@ class Survey:
                 assignment.artifact = longest
 
     def _resolve(self, planned: PlannedCase) -> Case:
-        engines = self._target.engines_for(planned.variant.engine)
-        case = self._unresolved_case(planned, engines[0])
         workload = workload_class(planned.work.workload)
+        engines = workload.engines_for(planned.variant.engine, self._target)
+        case = self._unresolved_case(planned, engines[0], workload.default_dtype or self._detected.dtype)
         try:
             assignment = self._assign(planned, case)
             try:
@@ -115,13 +118,9 @@ class Survey:
                 # Work that the model cannot do needs no inputs: no longer prompt file would mend it.
                 workload.check_supported(assignment, case.work)
                 raise
-            if engines[0] not in self._target.engines:
-                raise Unsupported(
-                    f"the {engines[0]} engine does not run on the {self._target.name} target. "
-                    f"Use {', '.join(self._target.engines)} or auto."
-                )
+            workload.check_engine(engines[0], self._target)
             workload.check_supported(assignment, case.work)
-            engine = engine_class(engines[0], self._target)
+            engine = workload.engine_class(engines[0], self._target)
             assignment = engine.settle(assignment, planned.variant, case.work, self._target)
             case.variant.dtype = assignment.dtype
             if assignment.request != planned.work:
@@ -138,7 +137,7 @@ class Survey:
         self._assignments[case.id] = assignment
         return case
 
-    def _unresolved_case(self, planned: PlannedCase, engine: str) -> Case:
+    def _unresolved_case(self, planned: PlannedCase, engine: str, dtype: str) -> Case:
         """All that can be said without reading the model."""
         work, variant = planned.work, planned.variant
         facts = ModelFacts(name=work.model.name, random_weights=work.model.random_weights)
@@ -146,22 +145,18 @@ class Survey:
         case = Case(
             id=planned.id,
             model=facts,
-            work=TextWork(
-                model=None,
-                batch_size=None if work.batch_size == "max" else work.batch_size,
-                prompt_tokens=work.prompt_tokens,
-                new_tokens=work.new_tokens,
-                input_hash=None,
-            ),
+            work=work.unresolved(),
             variant=Variant(
                 engine=engine,
-                dtype=self._detected.dtype if variant.dtype == "auto" else variant.dtype,
+                dtype=dtype if variant.dtype == "auto" else variant.dtype,
                 quantization=variant.quantization,
                 threads=variant.threads or self._detected.threads,
             ),
         )
         if self._target.takes_static_shapes:
-            case.variant.cores, case.variant.sequence_length = variant.cores, variant.sequence_length
+            # A traced module runs on one core.
+            case.variant.cores = 1 if work.workload == "vocoder" else variant.cores
+            case.variant.sequence_length = variant.sequence_length
         elif variant.cores or variant.sequence_length:
             # No error: one suite file serves every target.
             message = "--cores and --sequence-length apply to Neuron alone, and changed nothing here"
@@ -174,7 +169,7 @@ class Survey:
         return case
 
     def _assign(self, planned: PlannedCase, case: Case) -> Assignment:
-        model = self._model(planned.work.model, planned.work.seed)
+        model = self._model(planned.work)
         case.model, case.work.model = model.facts, model.identity
         case.variant.quantization = quantization.resolve(planned.variant.quantization, model)
         case.variant.quantization_scheme = scheme_on(self._target, case.variant.quantization)
@@ -184,21 +179,22 @@ class Survey:
             case.warnings.append(Notice(code="hub_unreachable", message=message, remedy=remedy))
         return Assignment(
             request=planned.work,
-            prompt_content=self._plan.prompts[planned.work.prompt.key] if planned.work.prompt else None,
+            prompt_content=self._plan.prompts[prompt.key] if (prompt := prompt_of(planned.work)) else None,
             model=model,
             dtype=case.variant.dtype,
             quantization=case.variant.quantization,
             trust_remote_code=self._trust_remote_code,
         )
 
-    def _model(self, ref: ModelRef, seed: int) -> ModelInfo:
-        if (ref, seed) not in self._models:
-            self._tell(Phase(name="checking", detail=ref.name))
+    def _model(self, request: Request) -> ModelInfo:
+        workload = workload_class(request.workload)
+        if (key := workload.model_key(request)) not in self._models:
+            self._tell(Phase(name="checking", detail=request.model.name))
             try:
-                self._models[ref, seed] = inspect_model(ref, seed, trust_remote_code=self._trust_remote_code)
+                self._models[key] = workload.inspect(request, trust_remote_code=self._trust_remote_code)
             except ModelUnavailable as error:
-                self._models[ref, seed] = error
-        found = self._models[ref, seed]
+                self._models[key] = error
+        found = self._models[key]
         if isinstance(found, ModelUnavailable):
             raise found
         return found

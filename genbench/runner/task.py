@@ -13,6 +13,16 @@ from genbench.spec.plan import MAX_PROMPT_IDS, Settings
 FEWER_REPEATS = "fewer_repeats"
 _RESUME = "Finish it with `genbench resume`."
 _MAX_SEARCHED_ROWS = 2**16
+_SIZES = (
+    "batch_size",
+    "frames",
+    "prompt_tokens",
+    "duration_s",
+    "frame_rate",
+    "codebook_lag",
+    "semantic_lead",
+    "guidance",
+)
 
 
 class Task:
@@ -23,11 +33,12 @@ class Task:
         self.compiles = runnable.compiles
         self.stopwatch = Stopwatch(limit_s=settings.timeout_s)
         self.download_s: float | None = None
-        # Set for the first case on a model that this run compiled beforehand.
+        # Set for the first case on code that this run compiled beforehand.
         self.compile_s: float | None = None
         self.search: BatchSearch | None = None
         if self.assignment.request.batch_size == "max":
-            self.search = BatchSearch(min(_MAX_SEARCHED_ROWS, MAX_PROMPT_IDS // (case.work.prompt_tokens or 1)))
+            ids = (getattr(case.work, "prompt_tokens", None) or 1) * getattr(case.work, "guidance", 1)
+            self.search = BatchSearch(min(_MAX_SEARCHED_ROWS, MAX_PROMPT_IDS // ids))
         # Tasks share a worker if this is equal.
         self.worker_key = (self.assignment.model.identity, case.variant.model_dump_json(), runnable.sharing_key)
         if case.samples:
@@ -72,7 +83,7 @@ class Task:
             self.engines = self.engines[:1]
         elif changed := [name for name, value in outcome.observed.items() if case.observed.get(name) != value]:
             self._warn_of_change([name for name in changed if name != "graphs_compiled"])
-        if outcome.output_token_ids not in outputs_of(case):
+        if outcome.output_token_ids and outcome.output_token_ids not in outputs_of(case):
             result.repeat.output_token_ids = outcome.output_token_ids
         case.samples.append(result.repeat)
         if result.repeat.output_token_ids:
@@ -92,6 +103,15 @@ class Task:
         if self.case.samples:
             reason += f" {len(self.case.samples)} of {plural(self._settings.repeats, 'repeat')} had finished."
         self._set_status("error" if failure.status == "bad_input" else failure.status, reason)
+
+    def skip_if_larger_than(self, failed: "Task") -> None:
+        """`failed` ran out of memory. Text is always tried, since its prefill shrinks to fit."""
+        theirs, mine = vars(failed.case.work), vars(self.case.work)
+        alike = self.case.status == "pending" and self.worker_key == failed.worker_key and mine["workload"] != "text"
+        sizes = [(mine[name], theirs[name]) for name in _SIZES if alike and name in mine]
+        if sizes and all(own is not None and other is not None and own >= other for own, other in sizes):
+            smaller = f"{failed.case.work.size_words}, batch {failed.case.work.batch_size}"
+            self._set_status("skipped", f"it is at least as large as a case that ran out of memory ({smaller}).")
 
     def note_early_end(self, cause: str) -> None:
         if self.case.status == "pending":

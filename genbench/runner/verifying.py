@@ -21,18 +21,25 @@ def identify(
     requests = {planned.id: planned.work for planned in report.plan.cases}
     works = [requests[case.id] for case in report.cases if case.id in requests and case.work.model]
     # The seed is part of random weights' identity.
-    seeds = {work.seed if work.model.random_weights else None for work in works if work.model.kind != "shape"}
+    forms = {
+        (work.seed if work.model.random_weights else None, work.workload == "vocoder")
+        for work in works
+        if work.model.kind != "shape"
+    }
     names = {case.work.model: case.model.name for case in report.cases if case.work.model}
     found: dict[str, ModelInfo] = {}
     for ref in refs:
-        versions = (
-            errands.inspect(
-                ref.model_copy(update={"random_weights": seed is not None}),
-                seed or 0,
-                trust_remote_code=trust_remote_code,
-            )
-            for seed in seeds
-        )
+        versions, refusals = [], []
+        for seed, is_vocoder in forms:
+            asked = ref.model_copy(update={"random_weights": seed is not None})
+            try:
+                versions.append(
+                    errands.inspect(asked, seed or 0, trust_remote_code=trust_remote_code, is_vocoder=is_vocoder)
+                )
+            except BadInput as refusal:
+                refusals.append(refusal)
+        if refusals and not versions:
+            raise refusals[0]
         if not (matches := {each.identity: each for each in versions if each.identity in names}):
             raise BadInput(
                 f"--model {ref.name} has other weights or another config than the report's "

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import traceback
+from base64 import b64encode
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ from genbench.runner.protocol import (
     InspectJob,
     Job,
     Phase,
+    Rendered,
+    RenderJob,
     Result,
     Scored,
     ScoreJob,
@@ -74,6 +77,8 @@ class Worker:
             return self._session.run(job)
         if isinstance(job, ScoreJob):
             return self._score(job)
+        if isinstance(job, RenderJob):
+            return self._render(job)
         if isinstance(job, CeilingJob):
             from genbench.targets.ceilings import measure_ceilings
 
@@ -83,8 +88,11 @@ class Worker:
         if isinstance(job, InspectJob):
             prepare_imports("cpu")
             from genbench.models.inspection import inspect_model
+            from genbench.models.vocoder_loading import inspect_vocoder
 
             self._tell(Phase(name="checking", detail=job.ref.name))
+            if job.is_vocoder:
+                return Inspected(model=inspect_vocoder(job.ref, job.seed))
             return Inspected(model=inspect_model(job.ref, job.seed, trust_remote_code=job.trust_remote_code))
         if isinstance(job, DetectJob):
             from genbench.runner.detection import detect
@@ -114,6 +122,15 @@ class Worker:
             self._reference = Reference(job.model, self._target, trust_remote_code=job.trust_remote_code)
         self._tell(Phase(name="running", detail="scoring the output"))
         return Scored(regrets=self._reference.regrets(job.prompts, job.outputs), reference=self._reference.description)
+
+    def _render(self, job: RenderJob) -> Rendered:
+        prepare_imports(job.target)
+        from genbench.workloads.listening import render
+
+        self._target = open_target(job.target)
+        self._tell(Phase(name="running", detail="making the WAV files"))
+        files, note = render(job.assignment, self._target, job.wav, with_fused=job.with_fused)
+        return Rendered(files={name: b64encode(each).decode() for name, each in files.items()}, note=note)
 
     def _tell_download(self, done: int, total: int) -> None:
         self._tell(Phase(name="downloading", detail=f"{done * 20 // total * 5}% of {format_bytes(total)}"))

@@ -1,23 +1,131 @@
 """A case once it is resolved: its work, its variant and its model."""
 
-from typing import Literal
+import math
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from genbench.spec.base import Data
 
 Scheme = Literal["weight-only", "dynamic"]
+Labels = dict[str, str]
+_IDENTITY = "A digest of the model's content, not of its name or path."
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Steps = Annotated[int, Field(ge=0, lt=2**31)]
+Amount = Annotated[float, Field(gt=0, lt=2**31)]
 
 
 class TextWork(Data):
     """What was asked. Two cases compare only if this is equal. A null is explained by the case's reason."""
 
     workload: Literal["text"] = "text"
-    model: str | None = Field(description="A digest of the model's content, not of its name or path.")
+    model: str | None = Field(description=_IDENTITY)
     batch_size: int | None
     prompt_tokens: int | None
     new_tokens: int
     input_hash: str | None = Field(description="The SHA-256 of prompt_token_ids, as compact JSON.")
+
+    @property
+    def steps(self) -> int:
+        """How many times an iteration is stamped."""
+        return self.new_tokens
+
+    @property
+    def size_words(self) -> str:
+        return f"{self.prompt_tokens or '?'} + {self.new_tokens} tokens"
+
+    def labels(self) -> Labels:
+        return {"prompt": str(self.prompt_tokens or "?"), "new": str(self.new_tokens)}
+
+
+class AudioWork(Data):
+    """Audio tokens from a codebook GPT. A row of the batch is one stream of audio, whatever its guidance."""
+
+    workload: Literal["audio"] = "audio"
+    model: str | None = Field(description=_IDENTITY)
+    batch_size: int | None
+    prompt_tokens: Count
+    duration_s: Amount
+    frame_rate: Amount
+    codebooks: Count
+    codebook_lag: Steps
+    semantic_lead: Steps
+    guidance: Count = Field(description="The rows that run for each stream.")
+    input_hash: str | None = Field(description="The SHA-256 of the prefixes' ids, as compact JSON.")
+
+    @property
+    def frames(self) -> int:
+        """Whole ones. Rounding first keeps 0.28 s at 25 a second from being 8."""
+        return max(1, math.ceil(round(self.duration_s * self.frame_rate, 6)))
+
+    @property
+    def audio_s(self) -> float:
+        return self.frames / self.frame_rate
+
+    @property
+    def longest_delay(self) -> int:
+        return self.semantic_lead + (self.codebooks - 1) * self.codebook_lag
+
+    @property
+    def steps(self) -> int:
+        return self.frames + self.longest_delay
+
+    @property
+    def size_words(self) -> str:
+        lead = f", semantic lead {self.semantic_lead}" if self.semantic_lead else ""
+        return (
+            f"{self.prompt_tokens} tokens + {self.duration_s:g} s at {self.frame_rate:g} Hz, "
+            f"{self.codebooks} codebooks, lag {self.codebook_lag}{lead}, guidance {self.guidance}"
+        )
+
+    def labels(self) -> Labels:
+        return {
+            "prompt": str(self.prompt_tokens),
+            "seconds": f"{self.duration_s:g}",
+            "frame rate": f"{self.frame_rate:g}",
+            "codebooks": str(self.codebooks),
+            "lag": str(self.codebook_lag),
+            "semantic lead": str(self.semantic_lead),
+            "guidance": str(self.guidance),
+        }
+
+
+class VocoderWork(Data):
+    """Waveforms from mel spectrograms."""
+
+    workload: Literal["vocoder"] = "vocoder"
+    model: str | None = Field(description=_IDENTITY)
+    batch_size: int | None
+    frames: Count
+    samples_per_frame: Count | None = None
+    sample_rate: Count | None = None
+    input_hash: str | None = Field(description="A digest of the seed and the sizes that the mels are drawn from.")
+
+    @property
+    def samples(self) -> int:
+        return self.frames * (self.samples_per_frame or 0)
+
+    @property
+    def audio_s(self) -> float:
+        return self.samples / self.sample_rate if self.sample_rate else 0
+
+    @property
+    def steps(self) -> int:
+        return 1
+
+    @property
+    def size_words(self) -> str:
+        return f"{self.frames:,} mel frames"
+
+    def labels(self) -> Labels:
+        return {"frames": str(self.frames)}
+
+
+Work = Annotated[TextWork | AudioWork | VocoderWork, Field(discriminator="workload")]
+
+
+def apart_from_batch(work: Work) -> tuple[object, ...]:
+    return tuple(value for name, value in vars(work).items() if name not in ("batch_size", "input_hash"))
 
 
 class Variant(Data):

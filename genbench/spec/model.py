@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from genbench.spec.artifact import Artifact
 from genbench.spec.base import Data
 from genbench.spec.case import ModelFacts
-from genbench.spec.plan import ModelRef, TextRequest
+from genbench.spec.plan import ModelRef, Request, TextRequest
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # Four bits carry a float32 scale for every 64 values, or in int4 a float16 scale and offset for every 32.
@@ -101,7 +101,7 @@ class ModelInfo(Data):
 class Assignment(Data):
     """All that a worker needs to know of one case."""
 
-    request: TextRequest
+    request: Request
     prompt_content: str | None
     model: ModelInfo
     dtype: str
@@ -109,6 +109,16 @@ class Assignment(Data):
     trust_remote_code: bool
     # What genbench compiles for it beforehand.
     artifact: Artifact | None = None
+
+    @property
+    def text(self) -> TextRequest:
+        assert isinstance(self.request, TextRequest)
+        return self.request
+
+    @property
+    def rows(self) -> int:
+        """One, until the search for the largest batch has its say."""
+        return 1 if self.request.batch_size == "max" else self.request.batch_size
 
     @property
     def compiled_folder(self) -> Path | None:

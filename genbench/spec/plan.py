@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from genbench.spec.artifact import NEURON_CONFIG
 from genbench.spec.base import Data, FrozenData, Sensitive
+from genbench.spec.case import Amount, AudioWork, Count, Steps, TextWork, VocoderWork
 
+WORKLOADS = ("text", "audio", "vocoder")
 TARGETS = ("auto", "cpu", "cuda", "neuron")
 ENGINES = ("auto", "generate", "eager", "compiled", "neuron")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -19,8 +21,8 @@ MAX_PROMPT_IDS = 2**24
 
 
 class ModelRef(FrozenData):
-    kind: Literal["hub", "folder", "shape"]
-    name: str = Field(description="For display: the Hub id, the folder's last part, or shape:NAME.")
+    kind: Literal["hub", "folder", "file", "shape"]
+    name: str = Field(description="For display: the Hub id, the path's last part, or shape:NAME.")
     path: Sensitive | None = None
     revision: str | None = None
     random_weights: bool = False
@@ -39,14 +41,54 @@ class Prompt(FrozenData):
     key: str = Field(description="Its content's key in the plan's `prompts`.")
 
 
-class TextRequest(FrozenData):
-    workload: Literal["text"] = "text"
+class _Request(FrozenData):
     model: ModelRef
     batch_size: int | Literal["max"]
+    seed: int
+
+    def _known(self) -> dict[str, Any]:
+        """The fields of its work that need no look at the model."""
+        asked = self.model_dump(exclude={"seed", "prompt"})
+        return asked | {"model": None, "input_hash": None} | ({"batch_size": None} if self.batch_size == "max" else {})
+
+
+class TextRequest(_Request):
+    workload: Literal["text"] = "text"
     prompt_tokens: int | None = Field(description="Null where a chat template decides it.")
     new_tokens: int
     prompt: Prompt | None = Field(description="Null for the built-in prose, or seeded ids on random weights.")
-    seed: int
+
+    def unresolved(self) -> TextWork:
+        return TextWork(**self._known())
+
+
+class AudioRequest(_Request):
+    workload: Literal["audio"] = "audio"
+    prompt_tokens: Count
+    duration_s: Amount
+    frame_rate: Amount
+    codebooks: Count
+    codebook_lag: Steps
+    semantic_lead: Steps
+    guidance: Count
+
+    def unresolved(self) -> AudioWork:
+        return AudioWork(**self._known())
+
+
+class VocoderRequest(_Request):
+    workload: Literal["vocoder"] = "vocoder"
+    frames: Count
+
+    def unresolved(self) -> VocoderWork:
+        return VocoderWork(**self._known())
+
+
+Request = Annotated[TextRequest | AudioRequest | VocoderRequest, Field(discriminator="workload")]
+
+
+def prompt_of(request: Request) -> Prompt | None:
+    return request.prompt if isinstance(request, TextRequest) else None
 
 
 class VariantRequest(FrozenData):
@@ -60,7 +102,7 @@ class VariantRequest(FrozenData):
 
 class PlannedCase(FrozenData):
     id: str
-    work: TextRequest
+    work: Request
     variant: VariantRequest
 
 
@@ -78,6 +120,7 @@ class Settings(Data):
     price_per_hour: float | None = Field(default=None, description="In US dollars.")
     no_check: bool = False
     no_ceilings: bool = False
+    wav: Sensitive | None = Field(default=None, description="What a vocoder renders to listen to; null for a sweep.")
 
 
 class Plan(Data):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from genbench.workloads.base import Workload
 
-_WORKLOADS = {"text": "TextWorkload"}
+_WORKLOADS = {"text": "TextWorkload", "audio": "AudioWorkload", "vocoder": "VocoderWorkload"}
 
 
 def workload_class(name: str) -> type["Workload"]:

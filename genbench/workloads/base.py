@@ -1,11 +1,14 @@
 """What the runner asks of a workload."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+from genbench.engines.base import BaseEngine
 from genbench.report.schema import Compilation, Outcome
-from genbench.spec.case import TextWork
-from genbench.spec.model import Assignment
+from genbench.spec.case import Work
+from genbench.spec.errors import Unsupported
+from genbench.spec.model import Assignment, ModelInfo
+from genbench.spec.plan import Request
 from genbench.targets.base import Target
 
 
@@ -24,8 +27,8 @@ class Trial(ABC):
         """One iteration. Calls `stamp` each time a step's output has reached the host."""
 
     @abstractmethod
-    def probe(self) -> None:
-        """Take the memory that the case needs, in place of `prepare` and `run`."""
+    def probe(self) -> Compilation | None:
+        """Take the memory that the case needs, in place of `prepare` and `run`. Returns what it had to compile."""
 
     @abstractmethod
     def graphs_compiled(self) -> int: ...
@@ -42,24 +45,56 @@ class Workload(ABC):
     """Constructing one loads its model, which then serves every case of that worker."""
 
     weights_bytes: int
+    # What `--dtype auto` means, if not the device's choice.
+    default_dtype: str | None = None
 
     @abstractmethod
     def __init__(self, assignment: Assignment, engine: str, target: Target) -> None: ...
 
     @staticmethod
+    def model_key(request: Request) -> Hashable:
+        """Requests share a model if this is equal."""
+        return request.workload, request.model, request.seed
+
+    @staticmethod
     @abstractmethod
-    def describe(assignment: Assignment) -> TextWork:
+    def inspect(request: Request, *, trust_remote_code: bool) -> ModelInfo:
+        """Raises ModelUnavailable."""
+
+    @staticmethod
+    def engines_for(requested: str, target: Target) -> list[str]:
+        """Those to try, in order."""
+        return target.engines_for(requested)
+
+    @classmethod
+    def check_engine(cls, name: str, target: Target) -> None:
+        if name not in (usable := cls.engines_for("auto", target)):
+            why = "run this workload" if name in target.engines else f"run on the {target.name} target"
+            raise Unsupported(f"the {name} engine does not {why}. Use {', '.join(usable)} or auto.")
+
+    @staticmethod
+    @abstractmethod
+    def engine_class(name: str, target: Target) -> type[BaseEngine]: ...
+
+    @staticmethod
+    @abstractmethod
+    def describe(assignment: Assignment) -> Work:
         """The exact work, without loading weights. Raises BadInput if its inputs cannot be made."""
 
     @staticmethod
     @abstractmethod
-    def check_supported(assignment: Assignment, work: TextWork) -> None:
+    def check_supported(assignment: Assignment, work: Work) -> None:
         """Raises Unsupported if the model cannot do this work in this variant."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def import_libraries(assignment: Assignment, engine: str, target: Target) -> None:
+    def import_libraries(cls, assignment: Assignment, engine: str, target: Target) -> None:
         """Import all that the case will, so that it counts neither as loading time nor as a case's memory."""
 
     @abstractmethod
     def trial(self, assignment: Assignment, engine: str) -> Trial: ...
+
+
+def without_generate(requested: str, target: Target) -> list[str]:
+    """For a model that transformers' `generate` cannot run."""
+    return [name for name in target.engines_for(requested) if name != "generate" or requested == "generate"]

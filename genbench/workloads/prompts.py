@@ -44,12 +44,12 @@ class _Tokens:
 
 
 def build_prompts(assignment: Assignment, batch_size: int) -> Prompts:
-    request, model = assignment.request, assignment.model
+    request, model = assignment.text, assignment.model
     prompt, length = request.prompt, request.prompt_tokens
-    _check_size(batch_size, length or 1)
+    check_size(batch_size, length or 1)
     if prompt is None and model.facts.random_weights:
         assert length is not None
-        rows = [_seeded_row(f"{request.seed}:{row}", length, model.vocabulary) for row in range(batch_size)]
+        rows = [seeded_row(f"{request.seed}:{row}", length, model.vocabulary) for row in range(batch_size)]
         return Prompts(rows, {"prompt_source": "seeded ids"})
     assert model.source.folder is not None
     kind = prompt.kind if prompt else "prose"
@@ -57,7 +57,7 @@ def build_prompts(assignment: Assignment, batch_size: int) -> Prompts:
     tokens = _tokenize(model.facts.name, model.source.folder, assignment.trust_remote_code, kind == "chat", content)
     observed: Observed = {"prompt_source": kind}
     if length is None:
-        _check_size(batch_size, len(tokens.body))
+        check_size(batch_size, len(tokens.body))
         rows = [tokens.prefix + tokens.body] * batch_size
         observed["chat_template"] = tokens.chat_template
     elif (available := len(tokens.prefix) + len(tokens.body)) < length:
@@ -79,7 +79,7 @@ def builtin_prose() -> str:
     return resources.files("genbench").joinpath("data/prose.txt").read_text(encoding="utf-8").strip()
 
 
-def _check_size(batch_size: int, length: int) -> None:
+def check_size(batch_size: int, length: int) -> None:
     if batch_size * length > MAX_PROMPT_IDS:
         raise BadInput(
             f"{batch_size:,} rows of {length:,} tokens are over the limit of {MAX_PROMPT_IDS:,} prompt tokens "
@@ -87,7 +87,7 @@ def _check_size(batch_size: int, length: int) -> None:
         )
 
 
-def _seeded_row(key: str, length: int, vocabulary: int) -> list[int]:
+def seeded_row(key: str, length: int, vocabulary: int) -> list[int]:
     # random() is the one method whose sequence Python promises never to change.
     draw = random.Random(key).random
     return [int(draw() * vocabulary) for _ in range(length)]

@@ -64,7 +64,8 @@ def run_cases(*, trust=False, adjust_target=None, **flags):
     from genbench.runner.task import Task
     from genbench.spec.errors import Unsupported
 
-    flags = {"dtype": "float32", "prompt_tokens": 12, "new_tokens": 10, "warmup": 0, "iterations": 1} | flags
+    lengths = {} if "workload" in flags else {"prompt_tokens": 12, "new_tokens": 10}
+    flags = {"dtype": "float32", **lengths, "warmup": 0, "iterations": 1} | flags
     flags = {name: value for name, value in flags.items() if value is not None}
     surveyed, sessions, current = survey(trust=trust, **flags), {}, []
     target = surveyed.environment.target

@@ -1,0 +1,127 @@
+"""What an audio or a vocoder report says beyond its table."""
+
+from collections.abc import Iterator, Sequence
+
+from genbench.analysis.differences import machine_facts
+from genbench.analysis.entries import ratio
+from genbench.analysis.labels import distinct_labels, varying
+from genbench.analysis.layout import fitted_grids, format_figure, format_interval
+from genbench.report.metrics import measured
+from genbench.report.schema import Case, Measured, Report
+from genbench.spec.base import format_bytes, grouped
+from genbench.spec.case import apart_from_batch
+
+_DEVICE_FACTS = ("target", "device", "devices", "device memory", "device model", "instance type", "usable cores")
+
+
+def of_workload(report: Report) -> list[str]:
+    """For a report whose cases are of one workload."""
+    workload = report.cases[0].work.workload
+    return list(_real_time(report) if workload == "audio" else _fusing(report) if workload == "vocoder" else ())
+
+
+def recordings(report: Report) -> list[str]:
+    return [
+        f"To listen to {each.name}: " + ". ".join(filter(None, [", ".join(each.files), each.note]))
+        for each in report.recordings
+    ]
+
+
+def both_stages(reports: Sequence[Report], width: int | None) -> list[str]:
+    """Each audio case, followed on the same device by each vocoder at its best."""
+    lines: list[str] = []
+    devices = grouped(reports, lambda each: tuple(map(machine_facts(each.environment).get, _DEVICE_FACTS)))
+    for device in devices:
+        voices, vocoders = _valid(device, "audio"), grouped(_valid(device, "vocoder"), lambda case: case.work.model)
+        if voices and vocoders:
+            labels = distinct_labels(device[0].model_copy(update={"cases": voices}))
+            shown = list(dict.fromkeys(["model", *varying(labels), "batch"]))
+            rows = [
+                [*(label[name] for name in shown), *_joint(voice, cases)]
+                for voice, label in zip(voices, labels, strict=True)
+                for cases in vocoders
+            ]
+            headings = [*shown, "vocoder", "times\nreal time", "peak GB\nat most"]
+            lines += ["Both stages on one device, in turn. Worked out from the two cases, not run together:", ""]
+            lines += fitted_grids(headings, rows, len(shown) + 1, width)
+    if not lines and _valid(reports, "audio") and _valid(reports, "vocoder"):
+        return ["The audio and the vocoder cases are from different devices, so they have no joint figures."]
+    return lines
+
+
+def _valid(reports: Sequence[Report], workload: str) -> list[Case]:
+    return [case for each in reports for case in each.cases if case.work.workload == workload and case.status == "ok"]
+
+
+def _figure(case: Case, name: str) -> Measured:
+    found = measured(case, name)
+    assert found is not None
+    return found
+
+
+def _joint(voice: Case, vocoders: list[Case]) -> list[str]:
+    # It takes all the streams at once if that was measured, and else a few at a time.
+    best = max(vocoders, key=lambda case: (case.work.batch_size == voice.work.batch_size, _audio_rate(case)))
+    rtfx = 1 / (1 / _figure(voice, "rtfx").value + (voice.work.batch_size or 1) / _audio_rate(best))
+    first, second = (measured(case, "peak_memory_bytes") for case in (voice, best))
+    name = (
+        f"{best.model.name} {best.variant.engine} {best.variant.dtype}, {best.work.batch_size} x {best.work.size_words}"
+    )
+    return [name, format_figure(rtfx), format_figure((first.value + second.value) / 1e9) if first and second else "-"]
+
+
+def _audio_rate(case: Case) -> float:
+    return _figure(case, "audio_s_per_s").value
+
+
+def _named_groups(report: Report, within: str) -> Iterator[tuple[list[Case], str]]:
+    """The cases that differ in that label alone, and the words that tell them from the others."""
+
+    def rest(case: Case) -> tuple[object, ...]:
+        variant = case.variant.model_dump_json(exclude={within})
+        return *apart_from_batch(case.work), variant, None if within == "batch" else case.work.batch_size
+
+    labels = dict(zip(map(id, report.cases), distinct_labels(report), strict=True))
+    shown = [name for name in varying(list(labels.values())) if name != within]
+    for cases in grouped(report.cases, rest):
+        words = ", ".join(f"{name} {labels[id(cases[0])][name]}" for name in shown)
+        yield cases, f" [{words}]" if words else ""
+
+
+def _real_time(report: Report) -> Iterator[str]:
+    for cases, name in _named_groups(report, "batch"):
+        if not (valid := [case for case in cases if case.status == "ok"]):
+            continue
+        if not (fast := [case for case in valid if _figure(case, "rtfx").value >= 1]):
+            best = max(_figure(case, "rtfx").value for case in valid)
+            yield f"No batch runs in real time: the fastest reaches {format_figure(best)} times real time.{name}"
+            continue
+        largest = max(fast, key=lambda case: case.work.batch_size or 0)
+        rows, rtfx = largest.work.batch_size or 0, _figure(largest, "rtfx")
+        larger = [case for case in cases if (case.work.batch_size or 0) > rows]
+        after = min(larger, key=lambda case: case.work.batch_size or 0, default=None)
+        if after is None:
+            beyond = "no larger was tried"
+        else:
+            beyond = f"{after.work.batch_size} is {'too slow' if after.status == 'ok' else after.status}"
+        doubt = ", though its interval reaches below 1" if rtfx.ci95 and rtfx.ci95[0] < 1 else ""
+        yield f"Largest batch in real time: {rows}, at {format_figure(rtfx.value)} times{doubt}; {beyond}.{name}"
+
+
+def _fusing(report: Report) -> Iterator[str]:
+    for cases, name in _named_groups(report, "engine"):
+        by_engine = {case.variant.engine: case for case in cases if case.status == "ok"}
+        if not ((plain := by_engine.get("eager")) and (fused := by_engine.get("compiled"))):
+            continue
+        gain = ratio(_figure(fused, "audio_s_per_s"), _figure(plain, "audio_s_per_s"), "audio_s_per_s")
+        interval = f" {format_interval(*gain.ci95)}" if gain.ci95 else " [no interval]"
+        words = f"Fused over plain: {format_figure(gain.ratio)}x{interval} the speed"
+        words += ", which is inconclusive" * bool(gain.ci95 and gain.verdict == "inconclusive")
+        before, after = (measured(case, "peak_memory_bytes") for case in (plain, fused))
+        if before and after:
+            saved = before.value - after.value
+            change = (
+                f"{format_bytes(abs(saved))} ({abs(saved) / before.value:.0%}) {'lower' if saved >= 0 else 'higher'}"
+            )
+            words += f"; its peak memory is {change}"
+        yield f"{words}.{name}"

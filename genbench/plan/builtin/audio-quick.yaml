@@ -1,0 +1,8 @@
+version: 1
+description: A small codebook GPT on the plain and the tuned engine, in a few minutes.
+runs:
+  - workload: audio
+    model: shape:12x12x768
+    duration: 4
+    batch_size: [1, 4]
+    engine: [eager, auto]

@@ -1,0 +1,47 @@
+"""Putting WAV files of each vocoder beside the report. Never imports torch."""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable
+
+from genbench.report.schema import Recording, Report
+from genbench.runner.errands import Errands
+from genbench.runner.protocol import Failed, RenderJob
+from genbench.runner.task import Task
+from genbench.spec.base import grouped
+
+# From the end of a file's name and its content, to its whole name.
+Attach = Callable[[str, bytes], str]
+
+
+def awaiting_recording(tasks: list[Task], report: Report) -> list[list[Task]]:
+    """By model. An invalid case counts, since its fault may be heard."""
+    done = {each.model for each in report.recordings}
+    ran = [task for task in tasks if task.case.work.workload == "vocoder" and task.case.samples]
+    return grouped((task for task in ran if task.case.work.model not in done), lambda task: task.case.work.model)
+
+
+def record(
+    tasks: list[Task], report: Report, errands: Errands, environment: dict[str, str], attach: Attach | None
+) -> Recording:
+    """A failure here costs no measurement, and goes into the note."""
+    fused = next((task for task in tasks if task.case.variant.engine == "compiled"), None)
+    assignment, settings = (fused or tasks[0]).assignment, report.plan.settings
+    recording = Recording(model=assignment.model.identity, name=assignment.model.facts.name, files=[], note="")
+    if attach is None:
+        recording.note = "There are no WAV files, since the report went to no folder."
+        return recording
+    job = RenderJob(target=report.environment.target, assignment=assignment, wav=settings.wav, with_fused=bool(fused))
+    if isinstance(result := errands.render(job, settings.timeout_s, environment), Failed):
+        recording.note = f"The WAV files could not be made: {result.reason}"
+        return recording
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", recording.name.removeprefix("shape:")).strip("-")[-60:]
+    # Two models may have one name.
+    name += f"-{recording.model[-6:]}"
+    recording.note = result.note
+    try:
+        for form, content in result.files.items():
+            recording.files.append(attach(f"{name}-{form}.wav", b64decode(content)))
+    except OSError as error:
+        recording.note = f"The WAV files could not all be saved: {error.strerror}."
+    return recording

@@ -1,0 +1,144 @@
+"""Audio-token generation: a text prefix in, and a fixed number of frames of codes out."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from genbench.models import quantization
+from genbench.models.codebooks import NO_CODE
+from genbench.models.inspection import inspect_codebook_model
+from genbench.report.regret import RANDOM_WEIGHTS
+from genbench.report.schema import Outcome, Quality, TokenRows
+from genbench.spec.base import digest
+from genbench.spec.case import AudioWork, Work
+from genbench.spec.errors import Unsupported
+from genbench.spec.model import Assignment, ModelInfo
+from genbench.spec.plan import AudioRequest, Request
+from genbench.spec.shapes import CODEBOOK_ENTRIES
+from genbench.targets.base import Target
+from genbench.workloads.base import without_generate
+from genbench.workloads.codebook_sampling import aligned, delayed, delays_of, guided, sampled
+from genbench.workloads.decoding import DecodingTrial, DecodingWorkload
+from genbench.workloads.prompts import check_size, seeded_row
+
+
+class AudioTrial(DecodingTrial):
+    def _set_up(self) -> None:
+        prefixes = _prefixes(self._assignment)
+        self._work = _work(self._assignment, prefixes)
+        self._ids, self._steps, self._delays = torch.tensor(prefixes), self._work.steps, delays_of(self._work)
+        self._shape = self._steps, self._assignment.rows, len(self._delays)
+        # Of the last iteration, as [frames, rows, streams]. Guidance rows are not among them.
+        self.codes = torch.empty(0)
+        self._fault: str | None = None
+
+    def prime(self) -> None:
+        super().prime()
+        logits = torch.zeros(len(self._ids), len(self._delays) * CODEBOOK_ENTRIES, device=self._engine.target.device)
+        self._sample(logits, 0)
+
+    def run(self, stamp: Callable[[], None]) -> None:
+        steps, peaks = torch.empty(self._shape, dtype=torch.long), list[torch.Tensor]()
+
+        def emit(_: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
+            assert logits is not None
+            codes, peak = self._sample(logits, len(peaks))
+            steps[len(peaks)] = codes
+            stamp()
+            peaks.append(peak)
+            return codes.repeat(self._work.guidance, 1)
+
+        self._engine.generate(self._submit(), self._steps, emit)
+        if len(peaks) != self._steps:
+            raise RuntimeError(f"the engine took {len(peaks)} steps, not {self._steps}")
+        self.codes = aligned(steps, self._delays)
+        for step, row in torch.stack(peaks).isfinite().logical_not().nonzero()[:1].tolist():
+            self._fault = f"the logits of stream {row} are NaN or infinite at step {step} (both count from 0)."
+
+    def outcome(self) -> Outcome:
+        if self._fault:
+            quality = Quality(verdict="fail", reason=f"{self._fault} Try a wider --dtype.")
+        else:
+            quality = Quality(verdict="unchecked", reason=f"{RANDOM_WEIGHTS}; the logits were finite")
+        counts = {"steps": self._steps, "audio_frames": len(self.codes), "rows_with_guidance": len(self._ids)}
+        return Outcome(
+            work=self._work, observed={**self._observed(), **counts}, quality=quality, warnings=self._warnings()
+        )
+
+    @cached_property
+    def _schedule(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each step: the numbers that draw its codes, and the streams that are silent."""
+        device = self._engine.target.device
+        chances = np.random.RandomState(self._assignment.request.seed).random_sample(self._shape)
+        silent = delayed(torch.zeros(self._work.frames, 1, len(self._delays)), self._delays) == NO_CODE
+        return torch.from_numpy(chances).to(device, torch.float32), silent.to(device)
+
+    def _sample(self, logits: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The step's codes, and each row's largest logit, which shows a NaN."""
+        chances, silent = self._schedule
+        combined = guided(logits.float().view(self._work.guidance, *self._shape[1:], -1))
+        return sampled(combined, chances[step]).masked_fill_(silent[step], NO_CODE), combined.amax((1, 2))
+
+
+class AudioWorkload(DecodingWorkload):
+    trial_class = AudioTrial
+    engines_for = staticmethod(without_generate)
+
+    @staticmethod
+    def model_key(request: Request) -> Hashable:
+        return request.workload, request.model, request.seed, _streams(request)
+
+    @staticmethod
+    def inspect(request: Request, *, trust_remote_code: bool) -> ModelInfo:
+        return inspect_codebook_model(request.model, _streams(request), request.seed)
+
+    @classmethod
+    def check_engine(cls, name: str, target: Target) -> None:
+        if not target.runs_torch:
+            raise Unsupported(
+                "optimum-neuron's decoders take one token a step, and this model takes one from each codebook. "
+                "Use a GPU or a CPU; `genbench vocoder` does run here."
+            )
+        super().check_engine(name, target)
+
+    @staticmethod
+    def describe(assignment: Assignment) -> AudioWork:
+        work = _work(assignment, _prefixes(assignment))
+        if assignment.request.batch_size == "max":
+            work.batch_size = work.input_hash = None
+        return work
+
+    @staticmethod
+    def check_supported(assignment: Assignment, work: Work) -> None:
+        assert isinstance(work, AudioWork)
+        quantization.check_supported(assignment.quantization, assignment.model)
+        if work.prompt_tokens + work.steps > (context := assignment.model.facts.context_length or 0):
+            raise Unsupported(
+                f"{work.prompt_tokens:,} tokens and {work.steps:,} steps exceed the model's {context:,} positions. "
+                "Ask for a shorter --duration or prefix."
+            )
+
+
+def _streams(request: Request) -> int:
+    assert isinstance(request, AudioRequest)
+    return request.codebooks + bool(request.semantic_lead)
+
+
+def _prefixes(assignment: Assignment) -> TokenRows:
+    """The conditional rows, then the unconditional, then the negative. All have one length, as padding would give."""
+    request, vocabulary = assignment.request, assignment.model.vocabulary
+    assert isinstance(request, AudioRequest)
+    check_size(assignment.rows * request.guidance, length := request.prompt_tokens)
+    return [
+        [0] * length if kind == "unconditional" else seeded_row(f"{request.seed}:{kind}:{row}", length, vocabulary)
+        for kind in ("conditional", "unconditional", "negative")[: request.guidance]
+        for row in range(assignment.rows)
+    ]
+
+
+def _work(assignment: Assignment, prefixes: TokenRows) -> AudioWork:
+    assert isinstance(assignment.request, AudioRequest)
+    known = {"model": assignment.model.identity, "batch_size": assignment.rows, "input_hash": digest(prefixes)}
+    return assignment.request.unresolved().model_copy(update=known)

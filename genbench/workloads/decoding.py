@@ -1,0 +1,88 @@
+"""What the workloads that decode share: one loaded transformer, its engines, and a case on one of them."""
+
+from abc import abstractmethod
+
+import torch
+
+from genbench import engines
+from genbench.engines.base import Engine
+from genbench.models.integer_quantization import RESTORED_WEIGHTS
+from genbench.models.loading import LoadedModel
+from genbench.models.traffic import Traffic
+from genbench.report.schema import Compilation, Notice, Observed
+from genbench.spec.model import Assignment
+from genbench.targets.base import Target
+from genbench.workloads.base import Trial, Workload
+
+
+class DecodingTrial(Trial):
+    # Its prompts, on the host, and the steps that follow them.
+    _ids: torch.Tensor
+    _steps: int
+
+    def __init__(self, assignment: Assignment, engine: Engine, model: LoadedModel, traffic: Traffic | str) -> None:
+        self._assignment, self._engine, self._model, self._traffic = assignment, engine, model, traffic
+        self._set_up()
+
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Make the inputs."""
+
+    def prepare(self) -> Compilation | None:
+        own = self._engine.prepare(self._submit(), self._steps)
+        # What was compiled before loading counts once, for the first case on it.
+        earlier, self._model.compilation = self._model.compilation, None
+        return own or earlier
+
+    def prime(self) -> None:
+        self._engine.prime(self._submit(), self._steps)
+
+    def probe(self) -> None:
+        self._engine.probe(self._submit(), self._steps)
+
+    def graphs_compiled(self) -> int:
+        return self._engine.graphs_compiled()
+
+    def release(self) -> None:
+        self._engine.release()
+
+    def _submit(self) -> torch.Tensor:
+        return self._ids.to(self._engine.target.device)
+
+    def _observed(self) -> Observed:
+        found = self._model.observed | self._engine.observed()
+        if isinstance(self._traffic, str):
+            return found | {"uncounted": self._traffic}
+        return found | self._traffic.of(len(self._ids), self._ids.shape[1], self._steps)
+
+    def _warnings(self) -> list[Notice]:
+        warnings = [*self._model.warnings, *self._engine.warnings()]
+        if RESTORED_WEIGHTS in warnings and self._engine.compiles_one_row():
+            warnings.remove(RESTORED_WEIGHTS)
+        return warnings
+
+
+class DecodingWorkload(Workload):
+    trial_class: type[DecodingTrial]
+
+    def __init__(self, assignment: Assignment, engine: str, target: Target) -> None:
+        self._target = target
+        self._model = self.engine_class(engine, target).load(assignment, target)
+        self._engines: dict[str, Engine] = {}
+        self.weights_bytes = self._model.weights_bytes
+        self._traffic: Traffic | str | None = None
+
+    @staticmethod
+    def engine_class(name: str, target: Target) -> type[Engine]:
+        return engines.engine_class(name, target)
+
+    @classmethod
+    def import_libraries(cls, assignment: Assignment, engine: str, target: Target) -> None:
+        cls.engine_class(engine, target).import_libraries(assignment, target)
+        cls.describe(assignment)
+
+    def trial(self, assignment: Assignment, engine: str) -> Trial:
+        if engine not in self._engines:
+            self._engines[engine] = self.engine_class(engine, self._target)(self._model.module, self._target)
+        self._traffic = self._traffic or self._engines[engine].traffic(assignment)
+        return self.trial_class(assignment, self._engines[engine], self._model, self._traffic)

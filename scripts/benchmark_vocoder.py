@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Check the vocoder's claims on this machine, in float32. Run nothing else meanwhile.
+
+1. On the base shape, the fused form is at least 1.8 times as fast as the plain one, and has a lower peak.
+2. At ten times the frames, each form takes about ten times the time and the working memory.
+
+The two forms take turns, repeat by repeat.
+"""
+
+import argparse
+import sys
+
+import genbench
+from genbench.analysis.entries import ratio
+from genbench.report.schema import Case
+
+MIN_SPEEDUP, FRAMES, LONGER = 1.8, 256, 10
+# Of the growth that the frames alone would give. A long signal no longer fits in the CPU's cache.
+IN_STEP = (0.5, 2)
+
+
+def run(frames: int, **counts: int) -> list[Case]:
+    flags = {"workload": "vocoder", "model": "shape:bigvgan-base-24khz", "engine": "eager,compiled", "warmup": 0}
+    report = genbench.run(**flags, frames=frames, progress=True, **counts)
+    for case in report.cases:
+        if case.status != "ok":
+            sys.exit(f"{case.variant.engine}: {case.reason}")
+    return report.cases
+
+
+def judge(title: str, figure: str, met: bool) -> bool:
+    print(f"{title}: {figure}: {'met' if met else 'MISSED'}")
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--repeats", type=int, default=3)
+    short = plain, fused = run(FRAMES, repeats=parser.parse_args().repeats, iterations=3)
+    long = run(LONGER * FRAMES, repeats=1, iterations=1)
+
+    rates, peaks = ([case.metrics[name] for case in (fused, plain)] for name in ("samples_per_s", "peak_memory_bytes"))
+    gain = ratio(*rates, "samples_per_s")
+    interval = f" [{gain.ci95[0]:.2f}-{gain.ci95[1]:.2f}]" if gain.ci95 else ""
+    speeds, sizes = (
+        " over ".join(f"{each.value / unit:.1f}" for each in pair) for pair, unit in ((rates, 1e3), (peaks, 1e6))
+    )
+    verdicts = [
+        judge("fused over plain", f"{speeds} kHz = {gain.ratio:.2f}{interval}", gain.ratio >= MIN_SPEEDUP),
+        judge("their peaks", f"{sizes} MB", peaks[0].value < peaks[1].value),
+    ]
+    for before, after in zip(short, long, strict=True):
+        for name in ("e2e_s", "generation_memory_bytes"):
+            old, new = before.metrics[name].value, after.metrics[name].value
+            title, growth = f"{before.variant.engine}, {name} at {LONGER} times the frames", new / old
+            met = IN_STEP[0] <= growth / LONGER <= IN_STEP[1]
+            verdicts.append(judge(title, f"{new:.4g} over {old:.4g} = {growth:.1f}", met))
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
