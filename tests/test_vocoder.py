@@ -78,6 +78,16 @@ def test_the_default_runs_both_forms_and_holds_the_fused_to_the_plain(tmp_path, 
     assert (fused.observed["activation_kernel"] == "torch.compile") == (kernel != "own")
 
 
+@pytest.mark.parametrize(("rows", "frames"), [(1, 1), (2, 33), (5, 9), (1, 101)])
+def test_pieces_give_the_whole(tiny, monkeypatch, rows, frames):
+    monkeypatch.setattr(fused_vocoder, "_LEAST_PIECE_IN_REACHES", 1)
+    model = load_generator(assignment(**tiny, engine="eager"), torch.float32, torch.device("cpu"))
+    mel = torch.randn(rows, 12, frames, generator=torch.Generator().manual_seed(0))
+    expected = model(mel)
+    found = fused_vocoder.FusedGenerator(model, fused_vocoder.activate, 2000)(mel)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
+
+
 def plant(monkeypatch, fault):
     activate = fused_vocoder.FusedGenerator._activate
 

@@ -28,6 +28,8 @@ from genbench.targets.compiler import is_host_fault
 
 # Enough to reach every activation.
 _FRAMES_TO_COMPILE = 8
+# In values. On a CPU a piece stays in the cache, and its memory is reused: a larger tensor is mapped afresh each time.
+_PIECE_PER_THREAD, _LARGEST_PIECE = 2**18, 2**22
 
 
 class PlainVocoder(BaseEngine):
@@ -71,12 +73,13 @@ class FusedVocoder(PlainVocoder):
         super().__init__(model, assignment, target)
         self._instructions = target.kernel_instructions()
         self._built: Compilation | None = None
+        piece = min(_PIECE_PER_THREAD * torch.get_num_threads(), _LARGEST_PIECE) if target.computes_on_threads else None
         if self._instructions:
             kernel = SnakeKernel(self._instructions, self.dtype)
-            self._generate, self._built = FusedGenerator(model, kernel), kernel.compilation
+            self._generate, self._built = FusedGenerator(model, kernel, piece), kernel.compilation
         else:
             compiled.allow_compiling()
-            self._generate = FusedGenerator(model, self._run_compiled)
+            self._generate = FusedGenerator(model, self._run_compiled, piece)
 
     def prepare(self, mel: torch.Tensor) -> Compilation | None:
         if self._instructions:

@@ -6,18 +6,21 @@ inputs, so no signal at twice the rate need ever be stored.
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from genbench.models.vocoder import TAPS, Activation, Generator
+from genbench.models.vocoder import TAPS, Activation, Generator, block_reach
 
 # x as [rows, samples, channels]; then frequency, gain and the two filters, in float32.
 Activate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _PAIRS = TAPS // 2
+# The overlap then adds a twentieth to the work, at most.
+_LEAST_PIECE_IN_REACHES = 40
 # Of sin(pi r) / r, in powers of r squared.
 _SINE_SERIES = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6)]
 
@@ -58,10 +61,11 @@ def _sine_squared(half_turns: torch.Tensor) -> torch.Tensor:
 
 
 class FusedGenerator:
-    """It lays the model's weights out afresh, in place."""
+    """It lays the model's weights out afresh, in place. A stage's blocks take about `piece_values` at a time."""
 
-    def __init__(self, model: Generator, kernel: Activate) -> None:
-        self._model, self._kernel = model, kernel
+    def __init__(self, model: Generator, kernel: Activate, piece_values: int | None) -> None:
+        self._model, self._kernel, self._piece_values = model, kernel, piece_values
+        self._reach = block_reach(model.config)
         self._constants: dict[nn.Module, list[torch.Tensor]] = {}
         for module in model.modules():
             if isinstance(module, Activation):
@@ -75,11 +79,28 @@ class FusedGenerator:
         x = _convolve(model.first, mel.mT.contiguous())
         for stage in model.stages:
             x = _convolve(stage.upsample, x)
-            total = self._block(stage.blocks[0], x)
-            for block in stage.blocks[1:]:
-                total += self._block(block, x)
-            x = total.div_(len(stage.blocks))
+            x = self._in_pieces(stage.blocks, x)
         return self._model.bounded(_convolve(model.last, self._activate(model.activation, x)).flatten(1))
+
+    def _in_pieces(self, blocks: Any, x: torch.Tensor) -> torch.Tensor:
+        """The pieces overlap by the blocks' reach, so that the result is that of the whole."""
+        rows, length, channels = x.shape
+        if self._piece_values is None or x.numel() <= self._piece_values:
+            return self._mean(blocks, x)
+        longest = max(self._piece_values // channels, _LEAST_PIECE_IN_REACHES * self._reach)
+        size, together = math.ceil(length / math.ceil(length / longest)), max(1, longest // length)
+        out = torch.empty_like(x)
+        for row, start in product(range(0, rows, together), range(0, length, size)):
+            some, before = slice(row, row + together), min(start, self._reach)
+            piece = self._mean(blocks, x[some, start - before : start + size + self._reach])
+            out[some, start : start + size] = piece[:, before : before + size]
+        return out
+
+    def _mean(self, blocks: Any, x: torch.Tensor) -> torch.Tensor:
+        total = self._block(blocks[0], x)
+        for block in blocks[1:]:
+            total += self._block(block, x)
+        return total.div_(len(blocks))
 
     def _activate(self, activation: nn.Module, x: torch.Tensor) -> torch.Tensor:
         return self._kernel(x, *self._constants[activation])

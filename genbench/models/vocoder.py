@@ -103,12 +103,16 @@ class Generator(nn.Module):
         return x.tanh() if self.config.use_tanh_at_final else x.clamp(-1, 1)
 
 
-def reach_in_frames(config: VocoderConfig) -> int:
-    """No sample depends on a frame that is further away than this."""
-    activation, frames, rate = TAPS // 2, float(_OUTER_KERNEL // 2), 1
+def block_reach(config: VocoderConfig) -> int:
+    """No output of a block depends on an input that is further away than this many samples."""
     blocks = zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True)
-    widest = max(sum((each + 1) * (kernel // 2) + 2 * activation for each in dilations) for kernel, dilations in blocks)
+    return max(sum((each + 1) * (kernel // 2) + TAPS for each in dilations) for kernel, dilations in blocks)
+
+
+def reach_in_frames(config: VocoderConfig) -> int:
+    """The same for the whole generator."""
+    frames, rate = float(_OUTER_KERNEL // 2), 1
     for step, kernel in zip(config.upsample_rates, config.upsample_kernel_sizes, strict=True):
         rate *= step
-        frames += (kernel + widest) / rate
-    return math.ceil(frames + (activation + _OUTER_KERNEL // 2) / rate)
+        frames += (kernel + block_reach(config)) / rate
+    return math.ceil(frames + (TAPS // 2 + _OUTER_KERNEL // 2) / rate)
