@@ -2,6 +2,7 @@
 
 import jsonschema
 import pytest
+from click.testing import CliRunner
 
 import genbench
 from genbench.analysis.charts import charts, report_colours
@@ -9,6 +10,7 @@ from genbench.analysis.comparison_text import comparison_text
 from genbench.analysis.export import to_markdown
 from genbench.analysis.page import comparison_page
 from genbench.analysis.tables import plan_text, report_text, reports_text
+from genbench.cli.main import main
 from genbench.plan.recorded import recorded_plan
 from genbench.plan.suites import load_suite
 from genbench.report.audit import mismatches
@@ -67,8 +69,8 @@ def everything(pace=1.0, **fields):
     ("cases", "sentence"),
     [
         ([(1, 1), (2, 4), (5, 8)], "Largest batch in real time: 4, at 2.00 times; 8 is too slow."),
-        ([(1, 1), (3.99, 2)], "2, at 1.00 times, though its interval reaches below 1; no larger was tried."),
-        ([(8, 1), (16, 2)], "No batch runs in real time: the fastest reaches 0.500 times real time."),
+        ([(1, 1), (3.99, 2)], "2, at 1.00 times, though its interval reaches below 1; no larger ran in this variant."),
+        ([(8, 1), (16, 2)], "No batch that ran is in real time: the nearest, 1, reaches 0.500 times."),
     ],
 )
 def test_the_largest_batch_in_real_time(cases, sentence):
@@ -77,7 +79,7 @@ def test_the_largest_batch_in_real_time(cases, sentence):
 
 def test_it_is_named_for_each_variant_and_says_what_stopped_it():
     text = report_text(machine(voice(1), voice(1, 2, status="oom"), voice(9, engine="eager")))
-    assert "1, at 4.00 times; 2 is oom. [engine compiled]" in text and "0.444 times real time. [engine eager]" in text
+    assert "1, at 4.00 times; 2 is oom. [engine compiled]" in text and "0.444 times. [engine eager]" in text
 
 
 def test_the_speed_up_and_the_memory_saving():
@@ -95,6 +97,23 @@ def test_both_stages_from_one_report_or_from_two_of_one_device():
     apart = reports_text([machine(*voices), machine(*vocoders, target="cuda")], None)
     assert "Both stages" not in apart and "different devices" in apart
     assert "Both stages" not in report_text(machine(*voices, vocoder(1, status="invalid")))
+
+
+def test_one_stream_gets_neither_a_large_batchs_rate_nor_a_long_signals():
+    wide, long = vocoder(4, batch_size=64), vocoder(1)
+    long.work.frames, long.id = 37_500, "long"
+    long.metrics = compute_metrics(long)
+    *_, row = report_text(machine(voice(1), wide, long)).splitlines()
+    assert "64 x 375" in row and row.split()[-2] == "0.800"
+
+
+def test_the_page_of_one_report_has_its_findings_and_markdown_tells_guidance_apart(tmp_path):
+    report = machine(voice(1), voice(2, guidance=1), vocoder(3, "eager"), vocoder(1))
+    (tmp_path / "r.json").write_text(dump_report(report))
+    CliRunner().invoke(main, ["show", str(tmp_path / "r.json"), "--html", str(tmp_path / "r.html")])
+    page = (tmp_path / "r.html").read_text()
+    assert all(phrase in page for phrase in ("Largest batch in real time", "Fused over plain", "Both stages"))
+    assert "| guidance |" in to_markdown([(tmp_path, report)])
 
 
 def test_each_workload_is_compared_on_its_own_metrics():

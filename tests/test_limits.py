@@ -94,6 +94,13 @@ def test_the_guard_turns_a_lack_of_memory_into_an_exception(monkeypatch):
     assert len(torch.empty(2_000_000_000, dtype=torch.uint8))
 
 
+def test_onednns_failure_is_a_lack_of_memory_under_a_limit_alone():
+    target, error = CpuTarget(), RuntimeError("could not create a primitive")
+    with pytest.raises(MemoryError), target.memory_guard():
+        raise error
+    assert not target.is_out_of_memory(error)
+
+
 def settle(search, limit):
     tried = []
     while (size := search.next_size()) is not None:

@@ -114,6 +114,21 @@ def test_a_planted_fault_fails(tiny, monkeypatch, fault, level):
     assert (case.status, case.metrics["rtfx"].value) == ("invalid", None) and "of the signal" in case.reason
 
 
+@needs_kernels
+@pytest.mark.parametrize("place", [(0, slice(50)), (2, slice(270, 290)), (4, slice(-50, None))], ids=str)
+def test_a_fault_in_one_part_of_the_timed_output_fails(tiny, monkeypatch, place):
+    generate = fused_vocoder.FusedGenerator.__call__
+
+    def spoiled(self, mel):
+        waveforms = generate(self, mel)
+        if len(mel) == 5:
+            waveforms[place] = 0
+        return waveforms
+
+    monkeypatch.setattr(fused_vocoder.FusedGenerator, "__call__", spoiled)
+    assert run_cases(**tiny, engine="compiled", batch_size=5)[0].status == "invalid"
+
+
 @pytest.mark.parametrize(("level", "engine", "phrase"), [(0, "compiled", "silent"), (torch.nan, "eager", "NaN")])
 def test_output_that_shows_nothing_fails(tiny, monkeypatch, kernel, level, engine, phrase):
     draw = vocoder_loading.draw

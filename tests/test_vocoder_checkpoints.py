@@ -96,6 +96,12 @@ class Trap:
         (lambda folder: save_config(folder, hop_size=16), "product of the rates"),
         (lambda folder: save_config(folder, num_mels=13), r"no conv_pre.weight of size \[40, 13, 7\]"),
         (lambda folder: save_config(folder, activation="snake"), "act.beta, which its config has no place for"),
+        (
+            lambda folder: torch.save(
+                {"conv_pre.weight_g": torch.ones(3), "conv_pre.weight_v": torch.ones(40, 12, 7)}, folder / WEIGHTS
+            ),
+            "no conv_pre.weight of",
+        ),
         (lambda folder: (folder / WEIGHTS).unlink(), f"no {WEIGHTS}"),
         (lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:9000]), "does not load"),
         (lambda folder: torch.save({"mpd": {}, "steps": 5}, folder / WEIGHTS), "holds no generator"),

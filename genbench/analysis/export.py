@@ -20,7 +20,8 @@ Row = dict[str, object]
 Named = Sequence[tuple[Path, Report]]
 
 _MARKDOWN_COLUMNS = (
-    *("report", "device", "model", "prompt_tokens", "new_tokens", "duration_s", "codebooks", "frames", "batch_size"),
+    *("report", "device", "model", "prompt_tokens", "new_tokens", "duration_s", "frame_rate"),
+    *("codebooks", "codebook_lag", "semantic_lead", "guidance", "frames", "batch_size"),
     *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
     *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s"),
     *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s", "peak_memory_bytes"),

@@ -1,10 +1,11 @@
 """What an audio or a vocoder report says beyond its table."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from genbench.analysis.differences import machine_facts
 from genbench.analysis.entries import ratio
-from genbench.analysis.labels import distinct_labels, varying
+from genbench.analysis.labels import by_workload, distinct_labels, varying
 from genbench.analysis.layout import fitted_grids, format_figure, format_interval
 from genbench.report.metrics import measured
 from genbench.report.schema import Case, Measured, Report
@@ -12,6 +13,12 @@ from genbench.spec.base import format_bytes, grouped
 from genbench.spec.case import apart_from_batch
 
 _DEVICE_FACTS = ("target", "device", "devices", "device memory", "device model", "instance type", "usable cores")
+_BOTH_STAGES = "Both stages in turn, the vocoder in pieces of the size shown. Worked out, not run together:"
+
+
+def summary(report: Report) -> list[str]:
+    own, joint = [line for part in by_workload(report) for line in of_workload(part)], both_stages([report], None)
+    return own + (["", *joint] if joint else [])
 
 
 def of_workload(report: Report) -> list[str]:
@@ -28,7 +35,7 @@ def recordings(report: Report) -> list[str]:
 
 
 def both_stages(reports: Sequence[Report], width: int | None) -> list[str]:
-    """Each audio case, followed on the same device by each vocoder at its best."""
+    """Each audio case, followed on the same device by each vocoder's case of the nearest length."""
     lines: list[str] = []
     devices = grouped(reports, lambda each: tuple(map(machine_facts(each.environment).get, _DEVICE_FACTS)))
     for device in devices:
@@ -41,8 +48,8 @@ def both_stages(reports: Sequence[Report], width: int | None) -> list[str]:
                 for voice, label in zip(voices, labels, strict=True)
                 for cases in vocoders
             ]
-            headings = [*shown, "vocoder", "times\nreal time", "peak GB\nat most"]
-            lines += ["Both stages on one device, in turn. Worked out from the two cases, not run together:", ""]
+            headings = [*shown, "vocoder", "times\nreal time", "both peaks\nGB"]
+            lines += [_BOTH_STAGES, ""]
             lines += fitted_grids(headings, rows, len(shown) + 1, width)
     if not lines and _valid(reports, "audio") and _valid(reports, "vocoder"):
         return ["The audio and the vocoder cases are from different devices, so they have no joint figures."]
@@ -60,18 +67,21 @@ def _figure(case: Case, name: str) -> Measured:
 
 
 def _joint(voice: Case, vocoders: list[Case]) -> list[str]:
-    # It takes all the streams at once if that was measured, and else a few at a time.
-    best = max(vocoders, key=lambda case: (case.work.batch_size == voice.work.batch_size, _audio_rate(case)))
-    rtfx = 1 / (1 / _figure(voice, "rtfx").value + (voice.work.batch_size or 1) / _audio_rate(best))
+    def seconds_per_audio_s(case: Case) -> float:
+        # A batch that is not full takes as long as one that is.
+        return math.ceil((voice.work.batch_size or 1) / (case.work.batch_size or 1)) / _figure(case, "rtfx").value
+
+    def distance(case: Case) -> float:
+        assert case.work.workload == "vocoder" and voice.work.workload == "audio"
+        return abs(math.log((case.work.audio_s or 1) / voice.work.audio_s))
+
+    best = min(vocoders, key=lambda case: (distance(case), seconds_per_audio_s(case)))
+    rtfx = 1 / (1 / _figure(voice, "rtfx").value + seconds_per_audio_s(best))
     first, second = (measured(case, "peak_memory_bytes") for case in (voice, best))
     name = (
         f"{best.model.name} {best.variant.engine} {best.variant.dtype}, {best.work.batch_size} x {best.work.size_words}"
     )
     return [name, format_figure(rtfx), format_figure((first.value + second.value) / 1e9) if first and second else "-"]
-
-
-def _audio_rate(case: Case) -> float:
-    return _figure(case, "audio_s_per_s").value
 
 
 def _named_groups(report: Report, within: str) -> Iterator[tuple[list[Case], str]]:
@@ -93,15 +103,16 @@ def _real_time(report: Report) -> Iterator[str]:
         if not (valid := [case for case in cases if case.status == "ok"]):
             continue
         if not (fast := [case for case in valid if _figure(case, "rtfx").value >= 1]):
-            best = max(_figure(case, "rtfx").value for case in valid)
-            yield f"No batch runs in real time: the fastest reaches {format_figure(best)} times real time.{name}"
+            best = max(valid, key=lambda case: _figure(case, "rtfx").value)
+            reached = f"{best.work.batch_size}, reaches {format_figure(_figure(best, 'rtfx').value)} times"
+            yield f"No batch that ran is in real time: the nearest, {reached}.{name}"
             continue
         largest = max(fast, key=lambda case: case.work.batch_size or 0)
         rows, rtfx = largest.work.batch_size or 0, _figure(largest, "rtfx")
         larger = [case for case in cases if (case.work.batch_size or 0) > rows]
         after = min(larger, key=lambda case: case.work.batch_size or 0, default=None)
         if after is None:
-            beyond = "no larger was tried"
+            beyond = "no larger ran in this variant"
         else:
             beyond = f"{after.work.batch_size} is {'too slow' if after.status == 'ok' else after.status}"
         doubt = ", though its interval reaches below 1" if rtfx.ci95 and rtfx.ci95[0] < 1 else ""

@@ -1,5 +1,7 @@
 """A comparison as one self-contained page: the answer, then charts, then the evidence."""
 
+from collections.abc import Sequence
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
@@ -15,7 +17,8 @@ from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import plural, printable
 
 
-def comparison_page(comparison: Comparison) -> str:
+def comparison_page(comparison: Comparison, summary: Sequence[str] = ()) -> str:
+    """`summary` holds lines of plain text, for the page of one report."""
     templates = Environment(
         loader=PackageLoader("genbench.analysis"),
         autoescape=True,
@@ -43,6 +46,7 @@ def comparison_page(comparison: Comparison) -> str:
             bar_scale=_bar_scale,
         )
         return templates.get_template("page.html").render(
+            summary=summary,
             findings=findings,
             tallies=list(page_tables.tallies(findings, several)),
             charts=charts(comparison, colours),

@@ -28,9 +28,10 @@ def show(files: tuple[Path, ...], html: Path | None) -> None:
     loaded = [load_report(file) for file in files]
     if html:
         from genbench.analysis.comparison import compare_reports
+        from genbench.analysis.findings import summary
         from genbench.analysis.page import comparison_page
 
-        _write(html, comparison_page(compare_reports(loaded, files)))
+        _write(html, comparison_page(compare_reports(loaded, files), summary(loaded[0])))
     click.echo(reports_text(loaded, terminal_width(sys.stdout)))
 
 

@@ -18,7 +18,7 @@ from genbench.spec.case import ModelFacts
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import Assignment, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef
-from genbench.spec.shapes import PREFIX
+from genbench.spec.shapes import PREFIX, check_shape
 from genbench.spec.vocoders import VOCODER_SHAPES, VocoderConfig
 
 _PUBLISHED = "bigvgan_generator.pt"
@@ -88,6 +88,7 @@ def _skeleton(config: VocoderConfig) -> Generator:
 
 def _find(ref: ModelRef) -> ModelSource:
     if ref.kind == "shape":
+        check_shape(ref.name, "vocoder")
         return ModelSource(ref=ref, config=VOCODER_SHAPES[ref.name.removeprefix(PREFIX)])
     if ref.path is None:
         return hub.hub_source(ref, with_code=False, find=_weight_names)
@@ -135,7 +136,11 @@ def _read(model: Generator, source: ModelSource) -> Iterator[tuple[str, torch.Te
         tensor = state.pop(key, None)
         for pair in _NORM_KEYS if own == "weight" else ():
             length, direction = (state.pop(f"{owners[owner]}.{each}", None) for each in pair)
-            if length is not None and direction is not None and direction.shape == like.shape:
+            if (
+                length is not None
+                and direction is not None
+                and (direction.shape, length.shape) == (like.shape, (len(like), 1, 1))
+            ):
                 tensor = direction.float() * (length.float() / direction.float().norm(dim=(1, 2), keepdim=True))
         if tensor is None or tensor.shape != like.shape:
             raise ModelUnavailable(f"{path.name} has no {key} of size {list(like.shape)}. {remedy}")

@@ -10,7 +10,7 @@ import yaml
 from genbench.plan import values
 from genbench.plan.files import read_text
 from genbench.plan.options import OPTIONS, Values, options_of, workload_of
-from genbench.plan.sweep import build_plan, override
+from genbench.plan.sweep import build_plan, check_model, override
 from genbench.report.columns import COLUMNS
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import Plan
@@ -99,12 +99,21 @@ class _Reader:
                 sweep[key] = option.read(texts, self._path.parent)
             except BadInput as error:
                 raise self._error(value, f"{key}: {error}") from None
-        for key, value in nodes.items() if defaults is not None else ():
-            if key not in options_of(workload := workload_of((defaults or {}) | sweep)):
-                raise self._error(
-                    value, f"{key} does not apply to the {workload} workload. Drop it, or set `workload`."
-                )
+        if defaults is not None:
+            self._check_workload(workload_of(defaults | sweep), sweep, nodes)
         return sweep
+
+    def _check_workload(self, workload: str, sweep: Values, nodes: dict[str, yaml.Node]) -> None:
+        for key in nodes.keys() - options_of(workload).keys():
+            raise self._error(
+                nodes[key], f"{key} does not apply to the {workload} workload. Drop it, or set `workload`."
+            )
+        try:
+            for model in sweep.get("model", []):
+                if model.kind == "shape":
+                    check_model(model, workload)
+        except BadInput as error:
+            raise self._error(nodes["model"], f"model: {error}") from None
 
     def _columns(self, node: yaml.Node) -> list[str]:
         parse = values.one_of(tuple(COLUMNS))

@@ -130,7 +130,7 @@ def model_reference(text: str, base: Path) -> ModelRef:
     if not text:
         raise BadInput("the model's name is empty. Give a Hub id, a folder or a shape.")
     if text.lower().startswith(shapes.PREFIX):
-        shapes.check_shape(text)
+        # The plan checks it, once its workload is known.
         return ModelRef(kind="shape", name=text.lower(), random_weights=True)
     try:
         path = locate(text, base)

@@ -14,7 +14,7 @@ from genbench.spec.model import Assignment, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef, Plan
 
 CONTINUE = b"\n"
-OOM_REMEDY = "Use a smaller batch, fewer tokens or frames, quantization, or more memory."
+OOM_REMEDY = "Use a smaller batch, shorter work, narrower weights, or more memory."
 ERROR_REMEDY = "Run it with --verbose to see the worker's output."
 
 

@@ -22,6 +22,8 @@ _NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 # The kernel and the allocator need some of what looks free.
 _GUARDED_SHARE = 0.9
 _AMX_TILE_ROWS = 16
+# All that oneDNN says when a limit refuses it the memory for its generated code.
+_NO_PRIMITIVE = "could not create a primitive"
 
 
 class CpuTarget(Target):
@@ -88,6 +90,10 @@ class CpuTarget(Target):
         peak = _status_bytes("VmHWM") if self._peak_was_reset else None
         return peak and max(peak, self._resident())
 
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        limits = {resource.getrlimit(each)[0] for each in (resource.RLIMIT_DATA, resource.RLIMIT_AS)}
+        return super().is_out_of_memory(error) or (str(error) == _NO_PRIMITIVE and limits != {resource.RLIM_INFINITY})
+
     @contextmanager
     def memory_guard(self) -> Iterator[None]:
         # Linux promises more memory than it has, and then swaps or kills. A data limit makes it refuse instead.
@@ -98,6 +104,10 @@ class CpuTarget(Target):
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
         try:
             yield
+        except RuntimeError as error:
+            if self.is_out_of_memory(error) and str(error) == _NO_PRIMITIVE:
+                raise MemoryError(_NO_PRIMITIVE) from error
+            raise
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 

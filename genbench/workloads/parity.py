@@ -1,6 +1,7 @@
 """Holding a vocoder's output to that of the plain form in float32."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -18,18 +19,32 @@ _RELATIVE_LIMITS = {torch.float32: 0.01, torch.float16: 0.01, torch.bfloat16: 0.
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
+class Window(NamedTuple):
+    """What some rows' output should be, from one sample on."""
+
+    rows: slice
+    start: int
+    expected: torch.Tensor
+
+    def paired(self, output: torch.Tensor) -> Pair:
+        found = output[self.rows, self.start : self.start + self.expected.shape[1]]
+        return found.to(torch.float32, copy=True), self.expected
+
+
 @torch.no_grad()
-def expected_ending(reference: Generator, mel: torch.Tensor) -> torch.Tensor:
-    """The last samples that these mels should give. However long they are, only their ends bear on those."""
-    config = reference.config
-    ends = mel[..., -(FRAMES + reach_in_frames(config)) :].to(reference.first.weight.device)
-    waveforms: torch.Tensor = reference(ends)
-    return waveforms[:, -FRAMES * config.hop_size :].cpu()
+def window(reference: Generator, mel: torch.Tensor, rows: slice, share: float) -> Window:
+    """That share of the way along. However long the mels are, only the frames around it bear on it."""
+    reach, hop = reach_in_frames(reference.config), reference.config.hop_size
+    first = int(share * max(0, mel.shape[2] - FRAMES))
+    before = min(first, reach)
+    around = mel[rows, :, first - before : first + FRAMES + reach].to(reference.first.weight.device)
+    return Window(rows, first * hop, reference(around)[:, before * hop : (before + FRAMES) * hop].cpu())
 
 
-def paired(output: torch.Tensor, expected: torch.Tensor) -> Pair:
-    """With the last rows and samples of the output."""
-    return output[-len(expected) :, -expected.shape[1] :].to(torch.float32, copy=True), expected
+def spread_windows(reference: Generator, mel: torch.Tensor) -> list[Window]:
+    """The first row's start, the middle row's middle, and the last row's end."""
+    rows = {share: int(share * (len(mel) - 1)) for share in (0, 0.5, 1)}
+    return [window(reference, mel, slice(row, row + 1), share) for share, row in rows.items()]
 
 
 def judge(groups: Sequence[Sequence[Pair]], dtype: torch.dtype, reference: str) -> Quality:

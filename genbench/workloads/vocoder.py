@@ -79,7 +79,7 @@ class VocoderTrial(Trial):
     def __init__(self, assignment: Assignment, engine: PlainVocoder) -> None:
         self._assignment, self._engine, self._work = assignment, engine, VocoderWorkload.describe(assignment)
         self._is_reference = type(engine) is PlainVocoder and engine.dtype == torch.float32
-        self._expected = torch.empty(0)
+        self._windows: list[parity.Window] = []
         self._checked: list[parity.Pair] = []
         self._timed: list[parity.Pair] = []
         self._is_finite = True
@@ -106,8 +106,7 @@ class VocoderTrial(Trial):
         if waveforms.shape != (len(self._mel), self._work.samples):
             raise RuntimeError(f"the engine gave {list(waveforms.shape)} samples, not {self._work.samples} a row")
         self._is_finite &= bool(waveforms.amax().isfinite())
-        if not self._is_reference:
-            self._timed.append(parity.paired(waveforms, self._expected))
+        self._timed += [each.paired(waveforms) for each in self._windows]
 
     def graphs_compiled(self) -> int:
         return self._engine.graphs_compiled()
@@ -134,14 +133,14 @@ class VocoderTrial(Trial):
         return self._random_mels(0, self._assignment.rows, self._work.frames)
 
     def _check_parity(self) -> None:
-        """On short mels of its own. The end of the timed output is kept for later, in case size brings a fault."""
+        """On short mels of its own. Windows of the timed output follow, in case size brings a fault."""
         reference = load_generator(self._assignment, torch.float32, self._engine.target.device)
         rows, frames = len(self._mel), self._work.frames if self._engine.is_static else parity.FRAMES
         for number in range(1, parity.MELS + 1):
             # As many rows as it was compiled for, where that can matter.
             mel = self._random_mels(number, rows if self._engine.is_static else min(rows, 2), frames)
-            self._checked.append(parity.paired(self._engine(mel), parity.expected_ending(reference, mel[-1:])))
-        self._expected = parity.expected_ending(reference, self._mel[-1:])
+            self._checked.append(parity.window(reference, mel, slice(-2, None), 1).paired(self._engine(mel)))
+        self._windows = parity.spread_windows(reference, self._mel)
 
     def _random_mels(self, number: int, rows: int, frames: int) -> torch.Tensor:
         shape = rows, self._engine.model.config.num_mels, frames
