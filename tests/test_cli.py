@@ -79,7 +79,16 @@ def test_no_command_means_the_quick_suite(tmp_path):
 
 def test_suite_list():
     names = [line.split()[0] for line in genbench("suite --list").stdout.splitlines()]
-    assert names == ["chat-quantized", "offline", "quick", "standard"]
+    assert names == [
+        "audio-batch",
+        "audio-quick",
+        "audio-shapes",
+        "chat-quantized",
+        "offline",
+        "quick",
+        "standard",
+        "vocoder",
+    ]
 
 
 @pytest.mark.parametrize(

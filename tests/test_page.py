@@ -18,6 +18,7 @@ from genbench.analysis.drawing import draw
 from genbench.analysis.page import comparison_page
 from genbench.report.codec import dump_report
 from genbench.report.schema import Notice, Quality
+from genbench.report.yardsticks import TEXT
 from support.fleet import machine, noisy_case
 from support.reports import case
 
@@ -81,7 +82,7 @@ def test_the_answer_leads_with_its_caveats_and_the_stock_figure(comparison, page
 
 
 def test_every_ratio_has_its_interval_and_verdict(comparison, page):
-    rows = [row for row in comparison.comparisons if row.metric in page_tables.RATIOS]
+    rows = [row for row in comparison.comparisons if row.metric in (*TEXT.ratios, TEXT.cost, TEXT.energy)]
     assert rows
     for row in rows:
         assert f"{wording.ratio_words(row)}{row.verdict}" in page.sections["evidence"]

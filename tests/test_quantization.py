@@ -108,7 +108,7 @@ def test_a_quantized_config_runs_on_random_weights(stored):
 
 def test_a_model_with_no_linear_layer_is_unsupported(tmp_path):
     (case,) = run_cases(model=save_checkpoint(tmp_path, "gpt2", n_layer=0), engine="generate", quantize="bnb-nf4")
-    assert case.status == "unsupported" and "no linear layer" in case.reason
+    assert case.status == "unsupported" and "no plain linear layer" in case.reason
 
 
 @pytest.mark.parametrize("flags", [{"engine": "neuron"}, {"engine": "neuron", "quantize": "int4"}])

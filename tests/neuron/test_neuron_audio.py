@@ -13,6 +13,9 @@ pytestmark = pytest.mark.neuron
 def traces(monkeypatch):
     import torch_neuronx
 
+    # The fake for text replaces these two.
+    for name in ("save", "load"):
+        monkeypatch.setattr(torch.jit, name, getattr(torch.jit._serialization, name))
     made = []
 
     def trace(model, example, *, compiler_workdir, compiler_args):
