@@ -26,7 +26,7 @@ Names = str | Sequence[str]
 
 
 class Options(TypedDict, total=False):
-    """The flags of `genbench text`, `audio` and `vocoder`. None is the same as leaving one out."""
+    """The flags of `genbench text`, `audio`, `vocoder` and `train`. None is the same as leaving one out."""
 
     workload: str | None
     model: Place | Sequence[Place] | None
@@ -47,6 +47,10 @@ class Options(TypedDict, total=False):
     semantic_lead: int | None
     guidance: int | None
     wav: Place | None
+    block_size: Numbers | None
+    grad_accum: Numbers | None
+    grad_clip: float | None
+    data: Place | None
     quantize: Names | None
     engine: Names | None
     dtype: Names | None
@@ -65,6 +69,7 @@ class Options(TypedDict, total=False):
     price_per_hour: float | None
     no_check: bool | None
     no_ceilings: bool | None
+    profile: bool | None
 
 
 def run(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from genbench.analysis.results import Comparison, Ranking
-from genbench.report.yardsticks import AUDIO, TEXT
+from genbench.report.yardsticks import AUDIO, TEXT, TRAIN
 
 REGRET, BATCH, _PROMPT = "regret_nats", "batch_size", "prompt_tokens"
 # The axes that are sizes of the work, and a flag that sweeps each.
@@ -14,6 +14,7 @@ SETTINGS = {
     _PROMPT: "--prompt-tokens 128,512,2048",
     "duration_s": "--duration 10,30,60",
     "frames": "--frames 256,1024,4096",
+    "block_size": "--block-size 512,1024,2048",
 }
 LABELS = {
     BATCH: "batch size",
@@ -24,6 +25,9 @@ LABELS = {
     TEXT.rate: "output tokens/s",
     TEXT.cost: "$ per M output tokens",
     AUDIO.cost: "$ per hour of audio",
+    "block_size": "block size",
+    TRAIN.rate: "training tokens/s",
+    TRAIN.cost: "$ per B tokens trained",
     "rtfx": "times real time",
     "samples_per_s": "kHz",
     "ttft_s": "ms to first token",
@@ -44,8 +48,8 @@ def _model_and_batch(ranking: Ranking) -> str:
     return f"{ranking.model_name}, batch {ranking.work.batch_size}"
 
 
-def _all_but_duration(ranking: Ranking) -> str:
-    sizes = (f"{name} {value}" for name, value in ranking.work.labels().items() if name != "seconds")
+def _all_but_length(ranking: Ranking) -> str:
+    sizes = (f"{name} {value}" for name, value in ranking.work.labels().items() if name not in ("seconds", "block"))
     return ", ".join([_model_and_batch(ranking), *sizes])
 
 
@@ -65,7 +69,7 @@ class Kind:
 
 def kinds(comparison: Comparison) -> Iterator[Kind]:
     ranked = {ranking.work.workload for ranking in comparison.rankings}
-    every = (*_text(comparison), *_audio(comparison), *_vocoder())
+    every = (*_text(comparison), *_audio(comparison), *_vocoder(), *_train(comparison))
     return (kind for kind in every if kind.workload in ranked)
 
 
@@ -100,7 +104,7 @@ def _audio(comparison: Comparison) -> Iterator[Kind]:
     caption = "Higher is better. From 1, each stream is made as fast as it plays."
     yield kind("audio-batch", "Audio: speed against batch size", caption, BATCH, "rtfx", wants_a_curve=True)
     title = "Audio: speed against duration"
-    yield kind("audio-duration", title, caption, "duration_s", "rtfx", _all_but_duration, wants_a_curve=True)
+    yield kind("audio-duration", title, caption, "duration_s", "rtfx", _all_but_length, wants_a_curve=True)
     caption = "Lower right is better. The price is the whole machine's."
     yield kind("audio-cost", "Audio: cost against speed", caption, "rtfx", AUDIO.cost, remedy=_NEEDS_A_PRICE)
     title = f"Audio: share of the {comparison.ceiling} bandwidth"
@@ -113,3 +117,16 @@ def _vocoder() -> Iterator[Kind]:
     yield kind("vocoder-rate", title, caption, "frames", "samples_per_s", _model_and_batch, wants_a_curve=True)
     caption = "Lower is better. The price is the whole machine's."
     yield kind("vocoder-cost", "Vocoder: cost against batch size", caption, BATCH, AUDIO.cost, remedy=_NEEDS_A_PRICE)
+
+
+def _train(comparison: Comparison) -> Iterator[Kind]:
+    kind, rate = partial(Kind, workload="train"), TRAIN.rate
+    caption = "Higher is better. The batch is resident, so the loader has no part in it."
+    yield kind("train-batch", "Training: rate against batch size", caption, BATCH, rate, wants_a_curve=True)
+    title = "Training: rate against block size"
+    yield kind("train-block", title, caption, "block_size", rate, _all_but_length, wants_a_curve=True)
+    caption = "Lower right is better. The price is the whole machine's."
+    yield kind("train-cost", "Training: cost against speed", caption, rate, TRAIN.cost, remedy=_NEEDS_A_PRICE)
+    title = f"Training: share of the {comparison.ceiling} FLOP/s"
+    caption = "The arithmetic of the forward and backward passes each second, over what the device can do."
+    yield kind("train-flops", title, caption, BATCH, "flops_utilization")

@@ -83,6 +83,10 @@ class Contender:
             caveats=list(dict.fromkeys(self._caveats())),
         )
 
+    @property
+    def time(self) -> Measured:
+        return self.figure(yardstick_of(self.case.work).time)
+
     def figure(self, metric: str) -> Measured:
         found = measured(self.case, metric)
         assert found is not None
@@ -101,7 +105,7 @@ class Contender:
             yield f"prompt padded to {length}"
         if (rows := observed.get("padded_batch_size", case.work.batch_size)) != case.work.batch_size:
             yield f"batch padded to {rows}"
-        if self.figure("e2e_s").ci95 is None:
+        if self.time.ci95 is None:
             yield "one repeat"
         yield from (f"{fallback.engine} could not run" for fallback in case.fallbacks)
         for warning in case.warnings:

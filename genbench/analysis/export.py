@@ -21,12 +21,14 @@ Named = Sequence[tuple[Path, Report]]
 
 _MARKDOWN_COLUMNS = (
     *("report", "device", "model", "prompt_tokens", "new_tokens", "duration_s", "frame_rate"),
-    *("codebooks", "codebook_lag", "semantic_lead", "guidance", "frames", "batch_size"),
+    *("codebooks", "codebook_lag", "semantic_lead", "guidance", "frames"),
+    *("block_size", "grad_accum", "grad_clip", "batch_size"),
     *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
     *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s"),
-    *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s", "peak_memory_bytes"),
+    *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s"),
+    *("step_s", "step_with_data_s", "loader_overhead_s", "train_tokens_per_s", "peak_memory_bytes"),
     *("bandwidth_utilization", "bandwidth_utilization_ceiling", "usd_per_million_tokens", "usd_per_audio_hour"),
-    *("warnings", "reason"),
+    *("usd_per_billion_tokens", "warnings", "reason"),
 )
 # What a spreadsheet would run, even after spaces.
 _FORMULA = re.compile(r"\s*[=+\-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}]")
@@ -124,6 +126,7 @@ def _labels(case: Case) -> Row:
         "regret_nats": case.quality.regret_nats,
         "worst_window_nats": case.quality.worst_window_nats,
         **({"parity_error": parity.mean_absolute_error} if (parity := case.quality.parity) else {}),
+        **({"first_loss": loss.first, "last_loss": loss.last} if (loss := case.quality.loss) else {}),
         "warnings": " ".join(dict.fromkeys(warning.code for warning in case.warnings)) or None,
     }
 

@@ -29,7 +29,10 @@ def distinct_labels(report: Report) -> list[Labels]:
     for case in report.cases:
         identities.setdefault(case.model.name, set()).update([case.work.model] if case.work.model else [])
     prompts = {planned.id: prompt_of(planned.work) for planned in report.plan.cases}
+    data = {planned.id: planned.work.data_name for planned in report.plan.cases if planned.work.workload == "train"}
     for case, row in zip(report.cases, rows, strict=True):
+        if case.work.workload == "train":
+            row["data"] = data.get(case.id, "?")
         if report.environment.target == "neuron":
             row["cores"] = str(case.variant.cores or "-")
         if case.work.model and len(identities[case.model.name]) > 1:
@@ -65,6 +68,8 @@ def planned_labels(case: PlannedCase) -> Labels:
     if work.workload == "text":
         sizes = {"input": work.prompt.name if work.prompt else "built-in"} | sizes
         sizes["prompt"] = str(work.prompt_tokens or "from the chat")
+    if work.workload == "train":
+        sizes["data"] = work.data_name
     return {
         "model": model.name + (f"@{model.revision}" if model.revision else ""),
         "weights": "random" if model.random_weights else "checkpoint",

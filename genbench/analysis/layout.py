@@ -22,6 +22,8 @@ def format_figure(value: float) -> str:
 
 def format_interval(low: float, high: float) -> str:
     """Two repeats that disagree give ends of a dozen digits, which say no more than this."""
+    if low <= 0:
+        return f"[{format_figure(low)} to {format_figure(high)}]"
     return "[too wide]" if high > 1000 * low else f"[{format_figure(low)}-{format_figure(high)}]"
 
 

@@ -147,7 +147,7 @@ def evidence(comparison: Comparison) -> tuple[list[Evidence], int]:
         if room < 0 and found:
             break
         yardstick = yardstick_of(rankings[0].work)
-        names = (*yardstick.figures, "e2e_s", yardstick.energy, yardstick.cost, *own)
+        names = (*yardstick.figures, yardstick.time, yardstick.energy, yardstick.cost, *own)
         ratios = {yardstick.rate: ""} | yardstick.ratios | {yardstick.cost: "cost", yardstick.energy: "energy"}
         shown = [row for row in rows.get(work_key(rankings[0]), []) if row.metric in ratios]
         pairs = grouped(

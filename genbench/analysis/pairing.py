@@ -19,7 +19,7 @@ class Pair(NamedTuple):
 
 
 def fastest(contenders: Sequence[Contender]) -> Contender:
-    return min(contenders, key=lambda each: each.figure("e2e_s").value)
+    return min(contenders, key=lambda each: each.time.value)
 
 
 def pairs_within(contenders: Sequence[Contender]) -> list[Pair]:

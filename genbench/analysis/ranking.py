@@ -57,7 +57,7 @@ def cheapest_within(contenders: Sequence[Contender], limits: dict[str, float], n
 
 
 def _ranking(contenders: list[Contender], names: Sequence[str]) -> Ranking:
-    by_time = sorted((each for each in contenders if each.is_valid), key=lambda each: each.figure("e2e_s").value)
+    by_time = sorted((each for each in contenders if each.is_valid), key=lambda each: each.time.value)
     yardstick = yardstick_of(by_time[0].case.work)
     cost = yardstick.cost
     priced = all(measured(each.case, cost) for each in by_time)

@@ -10,7 +10,7 @@ from genbench.report.statistics import ratio_interval
 from genbench.spec.base import grouped
 
 # The rates are these turned over. Counting them too would only widen every interval.
-_TIMES = ("ttft_s", "tpot_s", "decode_step_s", "e2e_s")
+_TIMES = ("ttft_s", "tpot_s", "decode_step_s", "e2e_s", "step_s", "step_with_data_s", "forward_s")
 
 
 def gate(contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence[str], percent: float) -> Gate:

@@ -70,14 +70,14 @@ class Lead(Data):
 
 
 class Ranking(Data):
-    """The valid cases of one piece of work, by rising `e2e_s`. Quantized ones rank apart from the others."""
+    """The valid cases of one piece of work, the fastest first. Quantized ones rank apart from the others."""
 
     work: Work
     model_name: str
     title: str
     quantized: bool
     entries: list[Entry]
-    fastest: Lead = Field(description="By output_tokens_per_s, or for audio and vocoders by audio_s_per_s.")
+    fastest: Lead = Field(description="By output_tokens_per_s, audio_s_per_s or train_tokens_per_s.")
     cheapest: Lead | None = Field(description="By the cost of that output; null unless every entry has a price.")
     gaps: list[str] = Field(description="The rivals that failed or are missing, for which the leads cannot speak.")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from genbench.analysis import findings
 from genbench.analysis.labels import by_workload, distinct_labels, planned_labels, shared_labels, varying
 from genbench.analysis.layout import fitted_grids, format_figure, format_interval, grid, joined
+from genbench.analysis.profiles import profile_lines
 from genbench.report.columns import COLUMNS
 from genbench.report.cost import device_use
 from genbench.report.regret import WINDOW, is_weak
@@ -15,6 +16,7 @@ from genbench.report.schema import (
     Ceiling,
     CeilingKind,
     Environment,
+    Loss,
     MeasuredCompile,
     Quality,
     Report,
@@ -39,6 +41,7 @@ def reports_text(reports: Sequence[Report], width: int | None = None) -> str:
         title = f"{report.plan.settings.name}: {report.status}, on {describe_machine(report.environment)}"
         tables = "\n\n".join(_table(part, width) for part in by_workload(report))
         sections += [f"{joined([title])}\n{tables}".rstrip(), joined(findings.recordings(report))]
+        sections.append(joined(profile_lines(report)))
     return "\n\n".join(filter(None, [*sections, joined(findings.both_stages(reports, width))]))
 
 
@@ -57,7 +60,7 @@ def _table(report: Report, width: int | None) -> str:
         "",
         *fitted_grids(headings, rows, len(shown) + 1, width),
     ]
-    if repeats := sorted({len(case.samples) for case in report.cases if _figure(case, "e2e_s") != "-"}):
+    if repeats := sorted({len(case.samples) for case in report.cases if _figure(case, yardstick.time) != "-"}):
         counts = (f"{repeats[0]} to " if len(repeats) > 1 else "") + plural(repeats[-1], "repeat")
         interval = "Brackets hold the 95% interval over repeats" if repeats[-1] > 1 else "One repeat gives no interval"
         lines.append(f"{counts} of {plural(settings.iterations, 'iteration')}. {interval}.")
@@ -93,9 +96,18 @@ def describe_machine(environment: Environment) -> str:
 
 
 def describe_quality(quality: Quality) -> str:
+    if quality.verdict == "pass" and quality.loss:
+        return f"pass: {_loss_words(quality.loss)}"
     if quality.verdict != "pass" or quality.worst_window_nats is None:
         return f"{quality.verdict}: {quality.reason}"
     return f"pass: a regret of {quality.worst_window_nats:.3f} nats at worst, and the limit is {quality.limit_nats}"
+
+
+def _loss_words(loss: Loss) -> str:
+    words = f"the resident batch's loss went from {loss.first:.3f} to {loss.last:.3f} in {plural(loss.steps, 'step')}"
+    if loss.eager_difference is None:
+        return words
+    return f"{words}, and began {loss.eager_difference:.1e} a token from eager's (limit {loss.eager_limit:.2g})"
 
 
 def describe_ceilings(environment: Environment, kind: CeilingKind) -> str | None:
@@ -170,6 +182,8 @@ def _notes(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
                 f"parity: {parity.mean_absolute_error:.1e} from the plain form (limit {parity.absolute_limit:g}), "
                 f"which is {parity.relative_error:.1e} of the signal (limit {parity.relative_limit:g})."
             )
+        if case.status == "ok" and case.quality.loss:
+            texts.append(f"check: {_loss_words(case.quality.loss)}.")
         if is_weak(case):
             texts.append(f"note: under {WINDOW} new tokens, the output check can miss a fault.")
         if isinstance(chunks := case.observed.get("prefill_chunks"), int) and chunks > 1:

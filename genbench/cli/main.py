@@ -78,6 +78,16 @@ def vocoder(**flags: Any) -> None:
 
 
 @main.command(epilog=_LIST_SYNTAX)
+@run_flags("train")
+def train(**flags: Any) -> None:
+    """Measure training steps, and the data loader's share.
+
+    An iteration is a step on a resident batch, a step on fresh ones, and a forward pass. No weights are saved.
+    """
+    _run_workload("train", flags)
+
+
+@main.command(epilog=_LIST_SYNTAX)
 @click.argument("name_or_file", required=False)
 @click.option("--list", "list_suites", is_flag=True, help="Show the built-in suites.")
 @run_flags()
@@ -101,7 +111,7 @@ def suite(name_or_file: str | None, list_suites: bool, **flags: Any) -> None:
     type=click.Choice(list(INSTANCES), case_sensitive=False),
     help="The instance that will run it.  [default: this machine if it has a chip, else inf2.xlarge]",
 )
-@run_flags(without=("output", "trust", *(set(OPTIONS) - set(options_of("text")))))
+@run_flags(without=("output", "trust", "profile", *(set(OPTIONS) - set(options_of("text")))))
 def neuron_compile(suite_name: str | None, instance_type: str | None, **flags: Any) -> None:
     """Compile into the cache what a suite, or `text` with these flags, needs on Neuron. It takes no device."""
     from genbench.cli.compiling import compile_plan

@@ -30,18 +30,20 @@ from genbench.spec.plan import ModelRef, Settings
 # These were about the machine that the report came from, and the time that it had.
 _NOT_REPLAYED: Values = {
     name: Settings.model_fields[name].default
-    for name in ("target", "price_per_hour", "max_time_s", "no_check", "no_ceilings", "wav")
+    for name in ("target", "price_per_hour", "max_time_s", "no_check", "no_ceilings", "wav", "profile")
 }
 _SIDES = ["recorded", "replayed"]
 
 
-def replay_report(path: Path, models: Sequence[ModelRef], settings: Values, flags: dict[str, Any]) -> int:
+def replay_report(
+    path: Path, models: Sequence[ModelRef], data: str | None, settings: Values, flags: dict[str, Any]
+) -> int:
     recorded, trust, verbose = load_report(path), flags["trust_remote_code"], flags["verbose"]
     if flags["output"] and Path(flags["output"]).resolve() == path.resolve():
         raise BadInput(f"--output would overwrite {path}. Name another file, or a folder.")
     with interruptible(), open_progress(verbose=verbose) as progress:
         moved = identify(models, recorded, Errands(progress, verbose), trust_remote_code=trust)
-    plan = recorded_plan(recorded, {identity: model.source.ref for identity, model in moved.items()})
+    plan = recorded_plan(recorded, {identity: model.source.ref for identity, model in moved.items()}, data)
     plan.settings = plan.settings.model_copy(update=_NOT_REPLAYED | settings)
     if flags["dry_run"]:
         click.echo(plan_text(plan))

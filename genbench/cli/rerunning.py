@@ -15,19 +15,20 @@ _report_argument = click.argument("report", type=Path)
 _model_flag = click.option(
     "--model", metavar="FOLDER", multiple=True, help="Where a model of the report is now. Its content must be the same."
 )
-_OWN_SETTINGS = ("target", "timeout", "max_time", "name", "price_per_hour", "no_check", "no_ceilings", "wav")
+_OWN_SETTINGS = ("target", "timeout", "max_time", "name", "price_per_hour", "no_check", "no_ceilings", "wav", "profile")
 
 
 @click.command()
 @_report_argument
 @_model_flag
+@click.option("--data", metavar="DIR", multiple=True, help="Where the report's training data is now.")
 @some_flags(*_OWN_SETTINGS, "output", "trust", "dry_run", "verbose")
 def replay(report: Path, **flags: Any) -> None:
     """Run a report's plan again on this machine, at its model revisions, and say what differs."""
     from genbench.cli.replaying import replay_report
 
     given = read_flags(flags)
-    code = replay_report(report, given.get("model", []), _settings(given), flags)
+    code = replay_report(report, given.get("model", []), given.get("data"), _settings(given), flags)
     click.get_current_context().exit(code)
 
 

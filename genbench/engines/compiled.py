@@ -42,14 +42,18 @@ def allow_compiling() -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_GRAPHS
 
 
-def graph_counts() -> tuple[int, int]:
-    """The graphs that this process has compiled, and how many of them it found on disk."""
-    return int(counters["stats"]["unique_graphs"]), int(counters["inductor"]["fxgraph_cache_hit"])
+def graph_counts() -> tuple[int, int, int]:
+    """The graphs that this process has compiled, and how often it did and did not find their code on disk."""
+    on_disk = counters["inductor"]
+    return counters["stats"]["unique_graphs"], on_disk["fxgraph_cache_hit"], on_disk["fxgraph_cache_miss"]
 
 
-def compilation_since(before: tuple[int, int], elapsed_s: float) -> Compilation | None:
-    graphs, hits = (now - then for now, then in zip(graph_counts(), before, strict=True))
-    return Compilation(time_s=elapsed_s, cache="cached" if hits >= graphs else "cold") if graphs else None
+def compilation_since(before: tuple[int, int, int], elapsed_s: float) -> Compilation | None:
+    graphs, hits, misses = (now - then for now, then in zip(graph_counts(), before, strict=True))
+    # A graph with a backward pass looks twice.
+    return (
+        Compilation(time_s=elapsed_s, cache="cached" if hits >= graphs and not misses else "cold") if graphs else None
+    )
 
 
 def refusal_of(error: Exception, target: Target) -> str:

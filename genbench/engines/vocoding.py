@@ -35,6 +35,7 @@ _PIECE_PER_THREAD, _LARGEST_PIECE = 2**18, 2**22
 class PlainVocoder(BaseEngine):
     # Whether it takes no shape but the one that it was prepared for.
     is_static = False
+    works_in_pieces = False
 
     def __init__(self, model: Generator, assignment: Assignment, target: Target) -> None:
         self.model, self.target = model, target
@@ -74,6 +75,7 @@ class FusedVocoder(PlainVocoder):
         self._instructions = target.kernel_instructions()
         self._built: Compilation | None = None
         piece = min(_PIECE_PER_THREAD * torch.get_num_threads(), _LARGEST_PIECE) if target.computes_on_threads else None
+        self.works_in_pieces = piece is not None
         if self._instructions:
             kernel = SnakeKernel(self._instructions, self.dtype)
             self._generate, self._built = FusedGenerator(model, kernel, piece), kernel.compilation

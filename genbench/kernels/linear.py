@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from genbench.kernels.library import Library, Matrix, address, build
+from genbench.profiling.labels import as_operator
 from genbench.targets import instructions as sets
 
 _BY_NAME = {each.name: each for each in (sets.AVX2, sets.VNNI, sets.BF16)}
@@ -35,7 +36,8 @@ def integer_linear(
     threads = torch.get_num_threads()
     scratch = torch.empty(functions.scratch_bytes(rows, x.shape[-1], threads), dtype=torch.uint8)
     matrix = Matrix(packed.data_ptr(), address(scales), address(bias), outputs, x.shape[-1])
-    functions.linear(matrix, bits, x.data_ptr(), rows, out.data_ptr(), scratch.data_ptr(), threads)
+    with as_operator("integer_linear"):
+        functions.linear(matrix, bits, x.data_ptr(), rows, out.data_ptr(), scratch.data_ptr(), threads)
     return out
 
 

@@ -5,6 +5,7 @@ from ctypes import c_int64, c_void_p
 import torch
 
 from genbench.kernels.library import address, build
+from genbench.profiling.labels import as_operator
 from genbench.targets.instructions import InstructionSet
 
 
@@ -19,5 +20,6 @@ class SnakeKernel:
         sizes = [(each.dtype, len(each)) for each in constants]
         assert x.dtype == self._dtype and sizes == [(torch.float32, n) for n in (x.shape[2], x.shape[2], 12, 12)]
         out = torch.empty_like(x)
-        self._functions.snake(*map(address, (x, *constants, out)), *x.shape, torch.get_num_threads())
+        with as_operator("snake"):
+            self._functions.snake(*map(address, (x, *constants, out)), *x.shape, torch.get_num_threads())
         return out

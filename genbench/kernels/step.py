@@ -11,6 +11,7 @@ from torch import nn
 from genbench.kernels.library import Matrix, address, build
 from genbench.models.integer_layers import DynamicLinear, TiedEmbedding
 from genbench.models.packing import GROUP
+from genbench.profiling.labels import as_operator
 from genbench.targets.instructions import InstructionSet
 
 # Whose layers are all: RMS norm, rotary attention, RMS norm, gated MLP.
@@ -141,7 +142,9 @@ class Decoder:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         chosen, logits = torch.empty(self._batch.rows, dtype=torch.long), torch.empty(self._batch.rows)
         pointers = position, address(tokens), address(embeddings), chosen.data_ptr(), logits.data_ptr()
-        if not self._kernel.functions.step(self._kernel.addresses, self._batch, *pointers):
+        with as_operator("decode_step"):
+            ran = self._kernel.functions.step(self._kernel.addresses, self._batch, *pointers)
+        if not ran:
             raise IndexError(f"position {position} is outside the cache, or a token is outside the vocabulary")
         return logits, chosen
 

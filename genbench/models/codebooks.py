@@ -18,20 +18,26 @@ NO_CODE = CODEBOOK_ENTRIES
 class SummedEmbedding(nn.Embedding):
     """Takes text ids as [rows, positions], and codes as [rows, positions, streams]."""
 
-    def __init__(self, text_vocabulary: int, streams: int, width: int, dtype: torch.dtype) -> None:
-        super().__init__(text_vocabulary + streams * (NO_CODE + 1), width, dtype=dtype)
-        self.text_vocabulary, self.streams = text_vocabulary, streams
+    def __init__(self, text_vocabulary: int, streams: int, entries: int, width: int, dtype: torch.dtype) -> None:
+        # Each stream has one entry more, for no code.
+        super().__init__(text_vocabulary + streams * (entries + 1), width, dtype=dtype)
+        self.text_vocabulary, self.streams, self._stride = text_vocabulary, streams, entries + 1
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        if ids.dim() == 2:
-            return super().forward(ids)
-        starts = torch.arange(self.text_vocabulary, self.num_embeddings, NO_CODE + 1, device=ids.device)
-        return super().forward(ids + starts).sum(-2)
+        return super().forward(ids) if ids.dim() == 2 else super().forward(self._entries_of(ids)).sum(-2)
+
+    def joined(self, text: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        """A prefix and its codes in one lookup: each lookup's gradient is as large as the whole table."""
+        found, length = super().forward(torch.cat([text, self._entries_of(codes).flatten(1)], 1)), text.shape[1]
+        return torch.cat([found[:, :length], found[:, length:].unflatten(1, (-1, self.streams)).sum(2)], 1)
+
+    def _entries_of(self, codes: torch.Tensor) -> torch.Tensor:
+        return codes + torch.arange(self.text_vocabulary, self.num_embeddings, self._stride, device=codes.device)
 
 
-def codebook_config(body: Shape, streams: int) -> dict[str, Any]:
+def codebook_config(body: Shape, streams: int, entries: int) -> dict[str, Any]:
     """The heads are one matrix. Its digest is the model's identity, so it must never change."""
-    own = {_STREAMS: streams, _TEXT_VOCABULARY: body.vocabulary, "vocab_size": streams * CODEBOOK_ENTRIES}
+    own = {_STREAMS: streams, _TEXT_VOCABULARY: body.vocabulary, "vocab_size": streams * entries}
     return body.config() | own
 
 
@@ -39,7 +45,8 @@ def fit_codebooks(model: Any) -> Any:
     """Give a model that was just built the table that its config asks for, if any."""
     if streams := getattr(model.config, _STREAMS, 0):
         text, dtype = getattr(model.config, _TEXT_VOCABULARY), model.get_input_embeddings().weight.dtype
-        model.set_input_embeddings(SummedEmbedding(text, streams, model.config.hidden_size, dtype))
+        entries = model.config.vocab_size // streams
+        model.set_input_embeddings(SummedEmbedding(text, streams, entries, model.config.hidden_size, dtype))
     return model
 
 

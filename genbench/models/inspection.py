@@ -17,7 +17,7 @@ from genbench.spec.case import ModelFacts
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef
-from genbench.spec.shapes import parse_audio_shape, parse_shape
+from genbench.spec.shapes import Shape, parse_shape
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
 # Keys of config.json that change nothing in what the model computes here.
@@ -34,10 +34,9 @@ def inspect_model(ref: ModelRef, seed: int, *, trust_remote_code: bool) -> Model
     return neuron_folder.inspect_compiled(ref, inspect, describe) if ref.is_compiled else inspect(ref)
 
 
-def inspect_codebook_model(ref: ModelRef, streams: int, seed: int) -> ModelInfo:
+def inspect_codebook_model(ref: ModelRef, body: Shape, streams: int, entries: int, seed: int) -> ModelInfo:
     """Its vocabulary is that of the text prefix."""
-    body = parse_audio_shape(ref.name)
-    info = _describe(ModelSource(ref=ref, config=codebook_config(body, streams)), seed, False)
+    info = _describe(ModelSource(ref=ref, config=codebook_config(body, streams, entries)), seed, False)
     info.facts.architecture, info.vocabulary = "genbench's codebook GPT", body.vocabulary
     return info
 

@@ -1,5 +1,6 @@
 """Loading a causal language model in one variant."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +36,12 @@ def import_model_code(assignment: Assignment, target: Target) -> None:
     build_skeleton(load_config(assignment.model.source, trust_remote_code=trust), trust_remote_code=trust)
 
 
-def load_model(assignment: Assignment, target: Target) -> LoadedModel:
+def load_model(assignment: Assignment, target: Target, edit_config: Callable[[Any], None] | None = None) -> LoadedModel:
     info, quantization, trust = assignment.model, assignment.quantization, assignment.trust_remote_code
     dtype: torch.dtype = getattr(torch, assignment.dtype)
     config = load_config(info.source, trust_remote_code=trust)
+    if edit_config:
+        edit_config(config)
     if quantization in quantizing.BITSANDBYTES:
         quantizing.import_bitsandbytes()  # Before transformers does, with the Hub in reach.
     warnings: list[Notice] = []
@@ -69,6 +72,21 @@ def load_model(assignment: Assignment, target: Target) -> LoadedModel:
         observed={"attention": model.config._attn_implementation, **observed},
         warnings=warnings + doubts,
     )
+
+
+def load_for_training(assignment: Assignment, target: Target) -> LoadedModel:
+    """In float32, whatever it will compute in."""
+    model = load_model(assignment.model_copy(update={"dtype": "float32"}), target, _switch_off_dropout)
+    model.module.train().requires_grad_(True)
+    return model
+
+
+def _switch_off_dropout(config: Any) -> None:
+    """Each engine would drop other values, and no loss could be held to another."""
+    for part in (config, config.get_text_config(decoder=True)):
+        for name, value in list(vars(part).items()):
+            if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                setattr(part, name, 0.0)
 
 
 def load_checkpoint(

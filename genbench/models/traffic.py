@@ -1,4 +1,4 @@
-"""The bytes that a decode step reads and the FLOPs that a prefill takes, from watching one forward pass."""
+"""The bytes that a decode step reads and the FLOPs of a prefill or a training step, from watching one forward pass."""
 
 import copy
 from dataclasses import dataclass
@@ -54,6 +54,12 @@ class Traffic:
             counts["step_weight_bytes"] = self.weight_bytes + rows * self.lookup_bytes
             counts["step_kv_bytes"] = rows * read // (new - 1)
         return counts
+
+    def training_flops(self, rows: int, block: int, scored: int) -> int:
+        """With logits at `scored` positions. Attention counts its whole square, as torch and published MFUs do."""
+        pairs = sum(layer.flops_per_pair * block * min(block, layer.window or block) for layer in self.layers)
+        # The backward pass takes two products for each of the forward one's.
+        return 3 * rows * (2 * self.body_products * block + 2 * self.head_products * scored + pairs)
 
 
 def study_config(config: Any, dtype: torch.dtype) -> Traffic | str:

@@ -39,17 +39,17 @@ def locate(text: str, base: Path) -> Path:
     return base / os.path.expanduser(text)  # noqa: PTH111
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     """A file's text, the same whichever editor or system saved it."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise BadInput(
             f"cannot read {path}: {error.strerror}. Check the path; in a container, mount the file with -v."
         ) from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise BadInput(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Use a shorter file.")
+    if len(raw) > most_bytes:
+        raise BadInput(f"{path} is over the limit of {most_bytes // 2**20:,} MiB. Use a shorter file.")
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)

@@ -118,6 +118,10 @@ _WORK_OPTIONS = (
         default=3,
     ),
     Option("wav", "FILE", "Render this to listen to, in place of a sweep.", _wav, takes_base=True, setting="wav"),
+    Option("block_size", "LIST", "Tokens in each training row.", values.number_or_range, "sweep", 512),
+    Option("grad_accum", "LIST", "Micro-batches in each optimizer step.", values.number_or_range, "sweep", 1),
+    Option("grad_clip", "X", "Clip the gradients to this norm; by default they are not.", values.amount_or_off),
+    Option("data", "DIR", "A folder of uint16 token files; by default, seeded ones.", values.folder, takes_base=True),
     _choices("quantize", "By default, what the checkpoint holds.", QUANTIZATIONS, None),
 )
 
@@ -150,6 +154,7 @@ _COMMON_OPTIONS = (
     _setting("price_per_hour", "USD", "Of this machine; by default AWS's for its instance type.", values.dollars),
     _setting("no_check", "", "Do not score text's output; `genbench verify` can later.", values.boolean),
     _setting("no_ceilings", "", "Do not measure the device's bandwidth and FLOP/s.", values.boolean),
+    _setting("profile", "", "Profile an extra pass of each case; the trace goes beside the report.", values.boolean),
 )
 
 OPTIONS = {option.name: option for option in _WORK_OPTIONS + _COMMON_OPTIONS}
@@ -163,6 +168,7 @@ _OWN = {
     },
     "audio": {"prompt_tokens", "duration", "quantize", *AUDIO_PATTERN},
     "vocoder": {"random_weights", "frames", "wav"},
+    "train": {"random_weights", "block_size", "grad_accum", "grad_clip", "data"},
 }
 _DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
     "audio": {
@@ -178,6 +184,15 @@ _DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
         },
         "engine": {"help": "eager is the plain form, and compiled the fused one.", "default": "eager,auto"},
         "dtype": {"help": f"auto is float32. Of: {', '.join(DTYPES)}."},
+    },
+    "train": {
+        "model": {"help": "Any model that `text` takes, or shape:semantic-gpt, the codebook GPT. Repeatable."},
+        "batch_size": {"help": "Rows in each micro-batch; max finds the most that fit."},
+        "engine": {"help": "auto is the target's tuned one. Of: auto, eager, compiled."},
+        "dtype": {"help": f"16 bits mean autocast over float32 weights. Of: {', '.join(DTYPES)}."},
+        "warmup": {"help": "Untimed steps of each kind, resident and loaded, in each repeat."},
+        "iterations": {"help": "Timed steps of each kind in each repeat."},
+        "seed": {"help": "Seeds random weights, and the choice of batches."},
     },
 }
 

@@ -12,15 +12,18 @@ from genbench.plan.sweep import check_model
 from genbench.report.schema import Case, Report
 from genbench.spec import shapes
 from genbench.spec.errors import BadInput
-from genbench.spec.plan import ModelRef, Plan, PlannedCase, TextRequest
+from genbench.spec.plan import ModelRef, Plan, PlannedCase, TextRequest, TrainRequest
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _REVISION = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*", re.ASCII)
 _OPTION_OF = {"quantization": "quantize", "duration_s": "duration"}
 
 
-def recorded_plan(report: Report, moved: Mapping[str, ModelRef] | None = None) -> Plan:
-    """With each Hub model at the revision that ran. `moved` gives other places for models, by their identity."""
+def recorded_plan(report: Report, moved: Mapping[str, ModelRef] | None = None, data: str | None = None) -> Plan:
+    """With each Hub model at the revision that ran.
+
+    `moved` gives other places for models, by their identity, and `data` another for the training data.
+    """
     plan = report.plan
     try:
         _check_values(plan)
@@ -29,11 +32,16 @@ def recorded_plan(report: Report, moved: Mapping[str, ModelRef] | None = None) -
     requests = {planned.id: planned.work for planned in plan.cases}
     # A request that came to the same as another has no case of its own.
     ran = {(work.model, work.seed): case for case in report.cases if (work := requests.get(case.id))}
+    folders = {work.data for work in requests.values() if isinstance(work, TrainRequest) and work.data}
+    if data and len(folders) != 1:
+        raise BadInput(f"--data stands for a report's one folder of data, and this has {len(folders)}. Drop it.")
     cases = []
     for planned in plan.cases:
         ref, case = planned.work.model, ran.get((planned.work.model, planned.work.seed))
         here = (moved or {}).get(case.work.model or "") if case else None
         work = planned.work.model_copy(update={"model": here or located(ref, case)})
+        if isinstance(work, TrainRequest) and work.data:
+            work = work.model_copy(update={"data": data or _data_here(work.data)})
         cases.append(planned.model_copy(update={"work": work}))
     return plan.model_copy(update={"cases": cases, "settings": plan.settings.model_copy()})
 
@@ -46,10 +54,7 @@ def located(ref: ModelRef, case: Case | None) -> ModelRef:
         return ModelRef(kind="shape", name=ref.name, random_weights=True)
     if ref.kind == "hub":
         return _hub_model(ref.name, revision if _COMMIT.fullmatch(revision or "") else ref.revision, ref.random_weights)
-    path = ref.path or ""
-    with suppress(KeyError, OSError):  # The report hides the home folder and the user's name.
-        path = path.replace("/<user>", f"/{getpass.getuser()}")
-    folder = files.locate(path, Path())
+    folder = _unredacted(ref.path or "")
     with suppress(OSError, ValueError):
         if folder.is_absolute() and (folder.is_file() if ref.kind == "file" else folder.is_dir()):
             source = ref.source_model and located(ref.source_model, case)
@@ -70,6 +75,20 @@ def source_checkpoint(ref: ModelRef, case: Case) -> ModelRef:
     if case.model.revision:
         return _hub_model(str(name), case.model.revision, False)
     raise BadInput(f"{ref.name} holds only the compiled {name}. Run `genbench verify --model` with that checkpoint.")
+
+
+def _unredacted(path: str) -> Path:
+    """The report hides the home folder and the user's name."""
+    with suppress(KeyError, OSError):
+        path = path.replace("/<user>", f"/{getpass.getuser()}")
+    return files.locate(path, Path())
+
+
+def _data_here(path: str) -> str:
+    with suppress(OSError, ValueError):
+        if (folder := _unredacted(path)).is_absolute() and folder.is_dir():
+            return str(folder)
+    raise BadInput(f"the data's folder {path} is not here. Put it back, or name its place to `replay` with --data.")
 
 
 def _hub_model(name: str, revision: str | None, random_weights: bool) -> ModelRef:
@@ -109,5 +128,5 @@ def _values_of(case: PlannedCase, plan: Plan) -> dict[str, object]:
             raise BadInput(f"case {case.id} lacks its prompt.")
         if prompt and is_chat:
             files.parse_chat(plan.prompts[prompt.key], prompt.name)
-    fields = case.variant.model_dump() | work.model_dump(exclude={"model", "prompt"})
+    fields = case.variant.model_dump() | work.model_dump(exclude={"model", "prompt", "data"})
     return {_OPTION_OF.get(name, name): value for name, value in fields.items()}

@@ -21,6 +21,7 @@ from genbench.spec.plan import (
     Request,
     Settings,
     TextRequest,
+    TrainRequest,
     VariantRequest,
     VocoderRequest,
 )
@@ -37,6 +38,7 @@ _EXAMPLES = {
     "text": "a Hub id, a folder, or shape:smollm2-135m",
     "audio": "a shape, such as shape:12x12x768 or shape:audio-3b",
     "vocoder": "a Hub id, a folder, a checkpoint file, or shape:bigvgan-base-24khz",
+    "train": "a Hub id, a folder, shape:smollm2-135m or shape:semantic-gpt",
 }
 
 
@@ -73,7 +75,7 @@ def check_model(model: ModelRef, workload: str) -> None:
             f"{model.name} is not a shape, and the codebook GPT has no checkpoint format. "
             "Use shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH."
         )
-    elif model.kind == "file" and workload == "text":
+    elif model.kind == "file" and workload != "vocoder":
         raise BadInput(f"{model.path} is a file. Give the folder that holds config.json and the weights.")
 
 
@@ -99,7 +101,8 @@ def _models(run: Values) -> list[ModelRef]:
         raise BadInput(f"no model was named. Add --model with {_EXAMPLES[workload]}.")
     models = []
     for model in run["model"]:
-        if workload != "text" and model.kind == "hub" and model.name.lower() in shapes.SHAPE_NAMES[workload]:
+        # A language model's name may be a Hub id too.
+        if model.kind == "hub" and model.name.lower() in {*shapes.SHAPE_NAMES[workload]} - {*shapes.NAMED_SHAPES}:
             model = ModelRef(kind="shape", name=shapes.PREFIX + model.name.lower(), random_weights=True)
         check_model(model, workload)
         models.append(model.model_copy(update={"random_weights": True}) if run.get("random_weights") else model)
@@ -110,6 +113,11 @@ def _sizes(run: Values) -> list[Callable[..., Request]]:
     """A request for each size, still without its model, batch size and seed."""
     if workload_of(run) == "vocoder":
         return [partial(VocoderRequest, frames=frames) for frames in _value(run, "frames")]
+    if workload_of(run) == "train":
+        blocks, accumulations = _value(run, "block_size"), _value(run, "grad_accum")
+        _check_size(len(blocks) * len(accumulations))
+        request = partial(TrainRequest, grad_clip=run.get("grad_clip"), data=run.get("data"))
+        return [partial(request, block_size=b, grad_accum=a) for b, a in product(blocks, accumulations)]
     if workload_of(run) == "audio":
         pattern = {name: _value(run, name) for name in AUDIO_PATTERN}
         prompts, durations = _value(run, "prompt_tokens"), _value(run, "duration")

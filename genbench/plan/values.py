@@ -1,6 +1,7 @@
 """Parsers for option values. Each takes text, as a flag or a suite file gives it."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -79,6 +80,18 @@ def amount(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(?:\.[0-9]{0,12})?|\.[0-9]{1,12}", text.strip()) or float(text) < 0.001:
         raise BadInput(f"{text!r} will not do. Use a number from 0.001, such as 25 or 12.5.")
     return float(text)
+
+
+def amount_or_off(text: str) -> float | None:
+    """nanoGPT writes off as 0."""
+    return None if re.fullmatch(r"off|none|0+(?:\.0*)?", text.strip().lower()) else amount(text)
+
+
+def folder(text: str, base: Path) -> str:
+    path = locate(text.strip(), base)
+    if not (text.strip() and os.path.isdir(path)):  # noqa: PTH112
+        raise BadInput(f"{str(path) if text else text!r} is not a folder. Name one; in a container, mount it with -v.")
+    return valid_unicode(str(path.resolve()))
 
 
 def durations(text: str) -> list[float]:

@@ -10,7 +10,7 @@ from genbench.report.metrics import compute_metrics
 from genbench.report.regret import outputs_of
 from genbench.report.schema import Case, Energy, Measured, Metric, Quality, Report
 from genbench.spec.base import digest
-from genbench.spec.case import TextWork
+from genbench.spec.case import TRAINING_PASSES, TextWork, TrainWork
 
 # Another machine's logarithms may differ in the last digits.
 _TOLERANCE = 1e-6
@@ -24,13 +24,16 @@ def malformations(case: Case) -> Iterator[str]:
         return
     if isinstance(work, TextWork):
         yield from _wrong_tokens(case, work)
-    elif not (work.batch_size and work.audio_s):
-        yield "its work does not say how much audio it made"
+    elif not (work.batch_size and (isinstance(work, TrainWork) or work.audio_s)):
+        yield "its work does not say how much it made"
+    passes = sorted(TRAINING_PASSES) if isinstance(work, TrainWork) else None
     for number, repeat in enumerate(case.samples, 1):
         stamps = [iteration.times_s for iteration in repeat.iterations]
         in_order = all(a <= b for times in stamps for a, b in pairwise(times))
         if not (stamps and in_order and all(_spans_time(times, work.steps) for times in stamps)):
             yield f"repeat {number} does not have a rising time for each of {work.steps} steps"
+        if any((each.passes and sorted(each.passes)) != passes for each in repeat.iterations):
+            yield f"repeat {number} does not name the passes of its workload"
         spans = [repeat.load_s, *([repeat.compilation.time_s] if repeat.compilation else [])]
         spans += [repeat.energy.energy_j, repeat.energy.iterations] if isinstance(repeat.energy, Energy) else []
         if min(spans) <= 0:
@@ -38,7 +41,7 @@ def malformations(case: Case) -> Iterator[str]:
     if case.status == "ok" and case.quality.verdict == "fail":
         yield "it is ok, though its output failed the check"
     if case.quality.verdict == "pass" and not _bears_out_a_pass(case.quality):
-        figure = "parity" if case.quality.parity else "regret"
+        figure = "parity" if case.quality.parity else "loss" if case.quality.loss else "regret"
         yield f"its output is said to pass, and its {figure} does not bear that out"
 
 
@@ -55,6 +58,8 @@ def _wrong_tokens(case: Case, work: TextWork) -> Iterator[str]:
 def _bears_out_a_pass(quality: Quality) -> bool:
     if quality.parity:
         return quality.parity.holds
+    if quality.loss:
+        return quality.loss.falls and quality.loss.matches_eager
     worst, limit = quality.worst_window_nats, quality.limit_nats
     return worst is not None and limit is not None and worst <= limit
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from genbench.report.formulas import formulas_of
+from genbench.report.loader_overhead import OVERHEADS
 from genbench.report.redaction import make_redactor
 from genbench.report.schema import SCHEMA_VERSION, Measured, Metric, Report
 from genbench.spec.errors import BadInput
@@ -121,7 +122,8 @@ def _impossible_figures(report: Report) -> Iterator[str]:
 def impossible_metrics(metrics: dict[str, Metric]) -> Iterator[str]:
     for name, metric in metrics.items():
         if isinstance(metric, Measured) and not name.startswith("itl_"):
-            if not all(_LEAST < each < _MOST for each in (metric.value, *(metric.ci95 or ()))):
+            least = -_MOST if name in OVERHEADS else _LEAST
+            if not all(least < each < _MOST for each in (metric.value, *(metric.ci95 or ()))):
                 yield f"{name}: no measurement gives this figure"
             if metric.ci95 and not 1 < metric.n < _MOST:
                 yield f"{name}: an interval takes two repeats"

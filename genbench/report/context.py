@@ -17,7 +17,7 @@ def put_in_context(report: Report, ceiling_kind: CeilingKind | None = None) -> N
     for case in report.cases:
         payback, doubts = paid_back.get(id(case), (None, []))
         priced = {yardstick_of(case.work).cost: output_cost(case, environment.price)}
-        shares = {} if case.work.workload == "vocoder" else utilizations(case, environment, kind)
+        shares = utilizations(case, environment, kind)
         case.metrics = case.metrics | shares | priced | ({PAYBACK: payback} if payback else {})
         own = [warning for warning in case.warnings if warning.code not in _CODES]
         case.warnings = own + utilization_warnings(case) + cost_warnings(case, environment) + doubts

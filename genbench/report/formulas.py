@@ -1,8 +1,10 @@
 """Each workload's timed metrics, from the times of one iteration."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
-from genbench.spec.case import AudioWork, TextWork, VocoderWork, Work
+from genbench.report.schema import Iteration
+from genbench.spec.case import TRAINING_PASSES, AudioWork, TextWork, TrainWork, VocoderWork, Work
 
 # None where the work has no decode step to time.
 Formulas = dict[str, Callable[[list[float]], float] | None]
@@ -12,11 +14,31 @@ def formulas_of(work: Work) -> Formulas:
     rows = work.batch_size or 1
     if isinstance(work, TextWork):
         return _text(rows, work.prompt_tokens or 0, work.new_tokens)
+    if isinstance(work, TrainWork):
+        return _train(work)
     own = _audio(rows, work) if isinstance(work, AudioWork) else _vocoder(rows, work)
     return own | {
         "rtfx": lambda times: work.audio_s / times[-1],
         "audio_s_per_s": lambda times: rows * work.audio_s / times[-1],
         "e2e_s": lambda times: times[-1],
+    }
+
+
+def times_of(iteration: Iteration) -> list[float]:
+    """What the formulas take. Training's passes change places, so there it is the length of each, in a fixed order."""
+    if iteration.passes is None:
+        return iteration.times_s
+    spans = (end - start for start, end in pairwise([0.0, *iteration.times_s]))
+    by_name = dict(zip(iteration.passes, spans, strict=True))
+    return [by_name[name] for name in TRAINING_PASSES]
+
+
+def _train(work: TrainWork) -> Formulas:
+    return {
+        "step_s": lambda spans: spans[0],
+        "step_with_data_s": lambda spans: spans[1],
+        "forward_s": lambda spans: spans[2],
+        "train_tokens_per_s": lambda spans: work.tokens / spans[0],
     }
 
 

@@ -3,16 +3,26 @@
 from itertools import pairwise
 from statistics import median
 
-from genbench.report.formulas import formulas_of
+from genbench.report.formulas import formulas_of, times_of
+from genbench.report.loader_overhead import OVERHEADS, loader_overheads
 from genbench.report.schema import Case, Energy, Measured, MeasuredCompile, Metric, Repeat, Sourced, Unknown
 from genbench.report.statistics import over_repeats, percentile, scaled
 from genbench.report.yardsticks import yardstick_of
-from genbench.spec.case import TextWork, Work
+from genbench.spec.case import TextWork, TrainWork, Work
 
 MIN_GAPS_FOR_P99 = 100
 _ONE_TOKEN = "one new token has no decode step"
-# For the workloads that decode: the metrics that time a later step, and the prefill.
-_PHASES = {"text": ("tpot_s", "ttft_s"), "audio": ("decode_step_s", "prefill_s")}
+_STEP_BYTES, _PREFILL_FLOPS = ("step_weight_bytes", "step_kv_bytes"), ("prefill_flops",)
+# Each is the sum of these counts in `observed`, over that time.
+_TRAFFIC: dict[str, dict[str, tuple[tuple[str, ...], str]]] = {
+    "text": {"decode_bytes_per_s": (_STEP_BYTES, "tpot_s"), "prefill_flops_per_s": (_PREFILL_FLOPS, "ttft_s")},
+    "audio": {
+        "decode_bytes_per_s": (_STEP_BYTES, "decode_step_s"),
+        "prefill_flops_per_s": (_PREFILL_FLOPS, "prefill_s"),
+    },
+    "vocoder": {},
+    "train": {"train_flops_per_s": (("step_flops",), "step_s")},
+}
 _SETUP_AND_MEMORY = (
     "download_s",
     "load_s",
@@ -31,9 +41,16 @@ def has_figures(case: Case) -> bool:
 
 
 def metric_names(work: Work) -> list[str]:
-    traffic = ("decode_bytes_per_s", "prefill_flops_per_s") if work.workload in _PHASES else ()
+    overheads = OVERHEADS if isinstance(work, TrainWork) else ()
     gaps = ("itl_p50_s", "itl_p99_s") if isinstance(work, TextWork) else ()
-    return [*formulas_of(work), *traffic, yardstick_of(work).energy, *gaps, *_SETUP_AND_MEMORY]
+    return [
+        *formulas_of(work),
+        *overheads,
+        *_TRAFFIC[work.workload],
+        yardstick_of(work).energy,
+        *gaps,
+        *_SETUP_AND_MEMORY,
+    ]
 
 
 def compute_metrics(case: Case) -> dict[str, Metric]:
@@ -41,10 +58,10 @@ def compute_metrics(case: Case) -> dict[str, Metric]:
     if not has_figures(case):
         return {name: Unknown(reason=f"the case's status is {case.status}") for name in metric_names(work)}
     found = _timed(case)
-    if work.workload in _PHASES:
-        step, prefill = (found[name] for name in _PHASES[work.workload])
-        found["decode_bytes_per_s"] = _count_over(case, ("step_weight_bytes", "step_kv_bytes"), step)
-        found["prefill_flops_per_s"] = _count_over(case, ("prefill_flops",), prefill)
+    if isinstance(work, TrainWork):
+        found |= loader_overheads(case.samples, work.grad_accum)
+    for name, (counts, time) in _TRAFFIC[work.workload].items():
+        found[name] = _count_over(case, counts, found[time])
     found[yardstick_of(work).energy] = _energy(case)
     gaps = _token_gaps(case.samples) if isinstance(work, TextWork) else {}
     return found | gaps | _setup_times(case) | _memory(case.samples)
@@ -57,7 +74,7 @@ def measured(case: Case, name: str) -> Measured | None:
 
 def _timed(case: Case) -> dict[str, Metric]:
     assert case.work.batch_size is not None
-    repeats = [[iteration.times_s for iteration in repeat.iterations] for repeat in case.samples]
+    repeats = [list(map(times_of, repeat.iterations)) for repeat in case.samples]
     return {
         name: over_repeats([median(map(formula, runs)) for runs in repeats]) if formula else Unknown(reason=_ONE_TOKEN)
         for name, formula in formulas_of(case.work).items()
@@ -74,13 +91,19 @@ def _count_over(case: Case, names: tuple[str, ...], time: Metric) -> Metric:
 
 
 def _energy(case: Case) -> Metric:
-    windows = [repeat.energy for repeat in case.samples if isinstance(repeat.energy, Energy)]
+    windows = [(repeat.energy, repeat) for repeat in case.samples if isinstance(repeat.energy, Energy)]
     if not windows:
         return next(repeat.energy for repeat in case.samples if isinstance(repeat.energy, Unknown))
-    work = case.work
-    output = (work.batch_size or 1) * (work.new_tokens if isinstance(work, TextWork) else work.audio_s)
-    per_unit = [window.energy_j / window.iterations / output for window in windows]
-    return Sourced(**dict(over_repeats(per_unit)), source=windows[0].source)
+    per_unit = [window.energy_j / window.iterations / _output(case.work, repeat) for window, repeat in windows]
+    return Sourced(**dict(over_repeats(per_unit)), source=windows[0][0].source)
+
+
+def _output(work: Work, repeat: Repeat) -> float:
+    """What an iteration's energy buys."""
+    if isinstance(work, TrainWork):
+        # The counter cannot part an iteration's passes, so the resident step bears its share of their time.
+        return work.tokens * median(sum(spans) / spans[0] for spans in map(times_of, repeat.iterations))
+    return (work.batch_size or 1) * (work.new_tokens if isinstance(work, TextWork) else work.audio_s)
 
 
 def _token_gaps(samples: list[Repeat]) -> dict[str, Metric]:

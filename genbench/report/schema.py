@@ -56,6 +56,9 @@ class Iteration(Data):
     times_s: list[float] = Field(
         description="From submitting the input until each step's output reached the host. A vocoder has one step."
     )
+    passes: list[str] | None = Field(
+        default=None, description="In training, what each time ends: `resident`, `loaded` or `forward`. Else null."
+    )
 
 
 class Compilation(Data):
@@ -124,6 +127,28 @@ class Parity(Data):
         return self.mean_absolute_error <= self.absolute_limit and self.relative_error <= self.relative_limit
 
 
+class Loss(Data):
+    """Of training, on the resident batch, in nats a token."""
+
+    first: float = Field(description="Before any step.")
+    lowest: float = Field(description="After any step.")
+    last: float
+    eager_difference: float | None = Field(
+        description="A token's mean distance from eager's loss, in compiled's first step. Null for eager itself."
+    )
+    eager_limit: float | None
+    steps: int = Field(description="Optimizer steps, on any batch, timed or not.")
+    skipped_steps: int = Field(description="Those of them that float16's gradient scaler skipped.")
+
+    @property
+    def falls(self) -> bool:
+        return self.lowest < self.first
+
+    @property
+    def matches_eager(self) -> bool:
+        return (self.eager_difference or 0) <= (self.eager_limit or 0)
+
+
 class Quality(Data):
     """The figures are null unless the output was scored, and `reason` then says why."""
 
@@ -136,6 +161,7 @@ class Quality(Data):
     worst_step: int | None = Field(default=None, description="Where that window starts. Both count from 0.")
     reference: str | None = Field(default=None, description="The dtype and target that the reference ran in.")
     parity: Parity | None = None
+    loss: Loss | None = None
 
 
 class Notice(Data):
@@ -162,6 +188,30 @@ class Outcome(Data):
     output_token_ids: TokenRows | None = None
 
 
+class Operator(Data):
+    """Its times leave out the operators that it calls."""
+
+    name: str
+    calls: int
+    host_s: float
+    device_s: float | None = Field(description="That of the kernels that it launched; null if none were recorded.")
+    share: float = Field(description="Of the table's time, on the device if that was recorded and else on the host.")
+
+
+class OperatorTable(Data):
+    name: str
+    phases_s: dict[str, float] = Field(description="The time in each labelled phase, which the profiler lengthens.")
+    operators: list[Operator] = Field(description="The costliest first.")
+
+
+class Profile(Data):
+    """An extra pass, in a worker of its own. Its times are no samples."""
+
+    tables: list[OperatorTable] = Field(default=[], description="Each holds its ten costliest operators.")
+    files: list[str] = Field(default=[], description="Beside the report: the trace, and the full tables.")
+    note: Sensitive = Field(description="What it covers, or why there is none.")
+
+
 class Case(Data):
     id: str
     model: ModelFacts
@@ -174,6 +224,7 @@ class Case(Data):
     metrics: dict[str, Metric] = {}
     quality: Quality = Field(default_factory=lambda: Quality(verdict="unchecked", reason="there is no output"))
     warnings: list[Notice] = []
+    profile: Profile | None = Field(default=None, description="Null unless --profile was given and the case is ok.")
     samples: list[Repeat] = []
     prompt_token_ids: TokenRows | None = None
     output_token_ids: TokenRows | None = None

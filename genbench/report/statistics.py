@@ -23,6 +23,15 @@ def over_repeats(values: Sequence[float]) -> Measured:
     return Measured(value=math.exp(mean), ci95=_around(math.exp(mean), margin), n=count)
 
 
+def mean_over_repeats(values: Sequence[float]) -> Measured:
+    """For a figure that may be zero or below: the arithmetic mean, with Student's t interval."""
+    count, mean = len(values), statistics.fmean(values)
+    if count == 1:
+        return Measured(value=mean, ci95=None, n=1)
+    margin = _student_t(count - 1, 0.95) * statistics.stdev(values) / math.sqrt(count)
+    return Measured(value=mean, ci95=(mean - margin, mean + margin), n=count)
+
+
 def ratio_interval(candidate: Measured, baseline: Measured, confidence: float = 0.95) -> Interval | None:
     """Welch's interval on the logs, for candidate over baseline. None unless both have an interval."""
     if candidate.ci95 is None or baseline.ci95 is None:

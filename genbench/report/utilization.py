@@ -12,12 +12,10 @@ from genbench.report.schema import (
     Unknown,
 )
 from genbench.report.statistics import scaled
+from genbench.report.yardsticks import yardstick_of
 
-# The metric that each share is of, and the ceiling that it is over.
-SHARES = {
-    "bandwidth_utilization": ("decode_bytes_per_s", "bytes_per_s"),
-    "flops_utilization": ("prefill_flops_per_s", "flops_per_s"),
-}
+# The ceiling that each share is over.
+SHARES = {"bandwidth_utilization": "bytes_per_s", "flops_utilization": "flops_per_s"}
 
 
 def preferred_kind(environment: Environment) -> CeilingKind:
@@ -26,7 +24,8 @@ def preferred_kind(environment: Environment) -> CeilingKind:
 
 
 def utilizations(case: Case, environment: Environment, kind: CeilingKind) -> dict[str, Metric]:
-    return {name: _share(case, environment, kind, *parts) for name, parts in SHARES.items()}
+    shares = yardstick_of(case.work).shares
+    return {name: _share(case, environment, kind, rate, SHARES[name]) for name, rate in shares.items()}
 
 
 def utilization_warnings(case: Case) -> list[Notice]:

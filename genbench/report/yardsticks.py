@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from genbench.report.columns import COLUMNS
 from genbench.spec.case import Work
 
-_SHARES = ("bandwidth_utilization", "flops_utilization")
+_SHARES = {"bandwidth_utilization": "decode_bytes_per_s", "flops_utilization": "prefill_flops_per_s"}
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,14 @@ class Yardstick:
     figures: tuple[str, ...]
     ratios: dict[str, str]
     headings: dict[str, str] = field(default_factory=dict)
+    # The time that the rate is over.
+    time: str = "e2e_s"
+    # Each share of a ceiling, and the metric that it is of.
+    shares: dict[str, str] = field(default_factory=_SHARES.copy)
 
     @property
     def where_measured(self) -> tuple[str, ...]:
-        return "device_memory_bytes", "compile_s", "compile_payback_tokens", *_SHARES, self.energy, self.cost
+        return "device_memory_bytes", "compile_s", "compile_payback_tokens", *self.shares, self.energy, self.cost
 
     def heading(self, name: str) -> str:
         return self.headings.get(name) or COLUMNS[name].heading
@@ -71,8 +75,25 @@ VOCODER = replace(
     columns=("samples_per_s", "rtfx", "e2e_s", "peak_memory_bytes", "generation_memory_bytes"),
     figures=("samples_per_s", "rtfx"),
     ratios={"audio_s_per_s": "audio rate"},
+    shares={},
 )
-_BY_WORKLOAD = {"text": TEXT, "audio": AUDIO, "vocoder": VOCODER}
+TRAIN = Yardstick(
+    rate="train_tokens_per_s",
+    rate_words="training tokens/s",
+    short_rate_words="tokens/s",
+    cost="usd_per_billion_tokens",
+    cost_words="per billion tokens trained",
+    short_cost_words="per B tokens",
+    cost_per=1e9,
+    energy="energy_j_per_train_token",
+    stock_engines=("eager",),
+    columns=("step_s", "step_with_data_s", "forward_s", "train_tokens_per_s", "peak_memory_bytes"),
+    figures=("step_with_data_s", "loader_overhead_share", "forward_s", "flops_utilization"),
+    ratios={"train_tokens_per_s": "training rate", "step_with_data_s": "step time with data"},
+    time="step_s",
+    shares={"flops_utilization": "train_flops_per_s"},
+)
+_BY_WORKLOAD = {"text": TEXT, "audio": AUDIO, "vocoder": VOCODER, "train": TRAIN}
 
 
 def yardstick_of(work: Work) -> Yardstick:

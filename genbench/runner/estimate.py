@@ -16,6 +16,10 @@ def effort(case: Case) -> float:
     rows, work = case.work.batch_size or 1, case.work
     if work.workload == "vocoder":
         return rows * work.samples * (case.model.parameters or 1) / _SAMPLES_PER_STEP
+    if work.workload == "train":
+        # Two steps and a forward pass; a backward pass costs twice a forward one.
+        tokens = 6 * work.tokens + rows * work.block_size
+        return tokens * (case.model.parameters or 1) / _PROMPT_TOKENS_PER_STEP
     rows *= work.guidance if work.workload == "audio" else 1
     steps = rows * (work.prompt_tokens or 0) / _PROMPT_TOKENS_PER_STEP + work.steps * (1 + rows / _ROWS_TO_DOUBLE)
     return steps * (case.model.parameters or 1)

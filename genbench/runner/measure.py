@@ -117,4 +117,4 @@ def _time_one(trial: Trial, target: Target, clock: Callable[[], float]) -> Itera
     target.synchronize()
     started = clock()
     trial.run(stamp)
-    return Iteration(times_s=[each - started for each in stamps])
+    return Iteration(times_s=[each - started for each in stamps], passes=trial.passes)

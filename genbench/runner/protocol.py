@@ -8,7 +8,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from genbench.report.schema import Case, Ceiling, Compilation, Environment, Fallback, Outcome, Repeat, TokenRows
+from genbench.report.schema import (
+    Case,
+    Ceiling,
+    Compilation,
+    Environment,
+    Fallback,
+    Outcome,
+    Profile,
+    Repeat,
+    TokenRows,
+)
 from genbench.spec.base import Data
 from genbench.spec.model import Assignment, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef, Plan
@@ -78,6 +88,11 @@ class CaseJob(Data):
     iterations: int
     # Only find out whether it fits in memory.
     probe: bool = False
+
+
+class ProfileJob(Data):
+    type: Literal["profile"] = "profile"
+    case: CaseJob
 
 
 class RenderJob(Data):
@@ -174,15 +189,46 @@ class Rendered(Data):
     note: str
 
 
+class Profiled(Data):
+    type: Literal["profiled"] = "profiled"
+    profile: Profile
+    # By the end of its name, each file's content in base64.
+    files: dict[str, str]
+
+
 class Sampled(Data):
     type: Literal["sampled"] = "sampled"
     repeat: Repeat
     outcome: Outcome
 
 
-Job = DetectJob | SurveyJob | InspectJob | CeilingJob | FetchJob | CompileJob | CaseJob | ScoreJob | RenderJob
+Job = (
+    DetectJob
+    | SurveyJob
+    | InspectJob
+    | CeilingJob
+    | FetchJob
+    | CompileJob
+    | CaseJob
+    | ScoreJob
+    | RenderJob
+    | ProfileJob
+)
 Event = Phase | EngineRefused
-Result = Failed | Detected | Surveyed | Inspected | Ceilings | Fetched | Compiled | Fitted | Sampled | Scored | Rendered
+Result = (
+    Failed
+    | Detected
+    | Surveyed
+    | Inspected
+    | Ceilings
+    | Fetched
+    | Compiled
+    | Fitted
+    | Sampled
+    | Scored
+    | Rendered
+    | Profiled
+)
 
 JOBS: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="type")])
 REPLIES: TypeAdapter[Event | Result] = TypeAdapter(Annotated[Event | Result, Field(discriminator="type")])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from genbench.analysis.differences import between, machine_facts
 from genbench.report.regret import awaits_check
 from genbench.report.schema import Case, Report
+from genbench.runner.profiles import awaits_profile
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import ENGINES
 
@@ -16,7 +17,7 @@ _MEMORY_TOLERANCE = 0.01
 def is_finished(report: Report) -> bool:
     return (
         report.status == "complete"
-        and not any(_needs_repeats(case, report) for case in report.cases)
+        and not any(_needs_repeats(case, report) or awaits_profile(case, report) for case in report.cases)
         and (report.plan.settings.no_check or not any(map(awaits_check, report.cases)))
     )
 
@@ -27,7 +28,7 @@ def carry_over(earlier: Report, fresh: Report) -> Report:
     surveyed = {case.id: case for case in fresh.cases}
     cases = []
     for case in earlier.cases:
-        if _needs_repeats(case, earlier) or awaits_check(case):
+        if _needs_repeats(case, earlier) or awaits_check(case) or awaits_profile(case, earlier):
             now = surveyed.get(case.id)
             _refuse_other_work(case, now)
             cases.append(now if now and case.status == "pending" else case)
@@ -40,7 +41,7 @@ def carry_over(earlier: Report, fresh: Report) -> Report:
 def warn_of_other_work(recorded: Report, fresh: Report, warn: Callable[[str], None]) -> None:
     """Before a replay spends its hours."""
     before = {case.id: case.work for case in recorded.cases}
-    for name, what in (("model", "the model's weights or config"), ("input_hash", "the prompts")):
+    for name, what in (("model", "the model's weights or config"), ("input_hash", "the inputs")):
         for model in dict.fromkeys(
             case.model.name
             for case in fresh.cases

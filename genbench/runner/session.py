@@ -1,7 +1,9 @@
 """In a worker: one loaded model, and the cases that run on it."""
 
 import time
-from collections.abc import Callable
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from genbench.report.schema import Fallback, Repeat
 from genbench.runner import collecting
 from genbench.runner.measure import measure
-from genbench.runner.protocol import CaseJob, EngineRefused, Event, Fitted, Phase, Sampled
+from genbench.runner.protocol import CaseJob, EngineRefused, Event, Fitted, Phase, Profiled, Sampled
 from genbench.spec.errors import Unsupported
 from genbench.targets import open_target
 from genbench.workloads import workload_class
@@ -38,6 +40,18 @@ class Session:
                 self._tell(EngineRefused(fallback=Fallback(engine=engine, reason=str(refusal))))
         return self._run_on(job.engines[-1], job, self._loaded)
 
+    def profile(self, job: CaseJob) -> Profiled:
+        """The profiler stays attached to a process and slows it, so no case is timed here afterwards."""
+        from genbench.profiling.recorder import profile
+
+        self._loaded = self._loaded or self._load(job)
+        with self._trial_on(job.engines[0], job, self._loaded) as trial:
+            trial.prepare()
+            self._announce("profiling")
+            trial.prime()
+            found, files = profile(trial.profile, self.target)
+        return Profiled(profile=found, files={ending: b64encode(each).decode() for ending, each in files.items()})
+
     def _load(self, job: CaseJob) -> _Loaded:
         workload_type = workload_class(job.assignment.request.workload)
         workload_type.import_libraries(job.assignment, job.engines[0], self.target)
@@ -48,15 +62,20 @@ class Session:
         return _Loaded(workload, time.perf_counter() - started, self.target.memory_in_use())
 
     def _run_on(self, engine: str, job: CaseJob, loaded: _Loaded) -> Sampled | Fitted:
-        self._announce("preparing")
-        trial = loaded.workload.trial(job.assignment, engine)
-        try:
+        with self._trial_on(engine, job, loaded) as trial:
             if job.probe:
                 with self.target.memory_guard():
                     return Fitted(compilation=trial.probe())
-            if loaded.workload.engine_class(engine, self.target).compiles:
-                self._tell(Phase(name="compiling"))
             return self._sample(trial, job, loaded)
+
+    @contextmanager
+    def _trial_on(self, engine: str, job: CaseJob, loaded: _Loaded) -> Iterator[Trial]:
+        self._announce("preparing")
+        trial = loaded.workload.trial(job.assignment, engine)
+        try:
+            if not job.probe and loaded.workload.engine_class(engine, self.target).compiles:
+                self._tell(Phase(name="compiling"))
+            yield trial
         finally:
             trial.release()
 

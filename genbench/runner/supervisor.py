@@ -16,9 +16,21 @@ from genbench.runner.artifacts import announce_compiles
 from genbench.runner.checking import Checker, unchecked
 from genbench.runner.errands import Errands
 from genbench.runner.estimate import Estimator
-from genbench.runner.exchange import OutOfTime, Progress, exchange
+from genbench.runner.exchange import OutOfTime, Progress, Stopwatch, exchange
 from genbench.runner.process import WorkerProcess
-from genbench.runner.protocol import CaseJob, Failed, Fetched, Fitted, Result, Sampled, Surveyed, SurveyJob
+from genbench.runner.profiles import awaits_profile, keep_profile
+from genbench.runner.protocol import (
+    CaseJob,
+    Failed,
+    Fetched,
+    Fitted,
+    Profiled,
+    ProfileJob,
+    Result,
+    Sampled,
+    Surveyed,
+    SurveyJob,
+)
 from genbench.runner.recording import Attach, awaiting_recording, record
 from genbench.runner.resuming import carry_over, warn_of_other_work
 from genbench.runner.signals import Interrupted, uninterrupted
@@ -74,6 +86,7 @@ class Supervisor:
                 self._run_model(tasks, report)
                 self._check_outputs(tasks, surveyed.reference_target, report)
                 self._record(tasks, report)
+                self._profile(tasks, report)
             early_end = None
         except OutOfTime:
             early_end = "--max-time ended the run"
@@ -179,6 +192,19 @@ class Supervisor:
             report.recordings.append(record(sharing, report, self._errands, environment, self._attach))
             self._save(report)
 
+    def _profile(self, tasks: list[Task], report: Report) -> None:
+        for sharing in grouped((each for each in tasks if awaits_profile(each.case, report)), lambda t: t.worker_key):
+            for task in sharing:
+                self._progress.step(task.case, None, *self._outlook())
+                task.stopwatch = Stopwatch(limit_s=self._plan.settings.timeout_s)
+                result = self._ask(task, ProfileJob(case=task.job(task.case.work.batch_size)))
+                assert isinstance(result, Profiled | Failed)
+                if isinstance(result, Failed):
+                    self._progress.warn(f"it could not be profiled: {result.reason}")
+                task.case.profile = keep_profile(task.case, result, self._attach)
+                self._save(report)
+            self._stop_worker()
+
     def _check_outputs(self, tasks: list[Task], target: str, report: Report) -> None:
         settings = self._plan.settings
         cases = [task.case for task in tasks if awaits_check(task.case)]
@@ -243,7 +269,7 @@ class Supervisor:
                 return result
             search.record(size, fits=not out_of_memory)
 
-    def _ask(self, task: Task, job: CaseJob) -> Result:
+    def _ask(self, task: Task, job: CaseJob | ProfileJob) -> Result:
         def fall_back(fallback: Fallback) -> None:
             task.fall_back(fallback)
             self._progress.warn(f"{task.case.variant.engine} runs in place of {fallback.engine}: {fallback.reason}")

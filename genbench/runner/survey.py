@@ -7,6 +7,7 @@ from genbench.models import quantization
 from genbench.models.integer_quantization import scheme_on
 from genbench.report.cost import NO_PRICE, find_price
 from genbench.report.schema import Case, Environment, Notice, Status
+from genbench.report.yardsticks import yardstick_of
 from genbench.runner.detection import detect
 from genbench.runner.protocol import CeilingJob, Event, Phase, Runnable, Surveyed
 from genbench.spec.artifact import Artifact
@@ -56,7 +57,7 @@ class Survey:
             raise BadInput(self._detected.compiler_problem + also)
         variants = [case.variant for case in cases.values() if case.id in runnable]
         # A vocoder's bytes and FLOPs are not counted, so it has no use for a ceiling.
-        counted = [case.variant for case in cases.values() if case.id in runnable and case.work.workload != "vocoder"]
+        counted = [case.variant for case in cases.values() if case.id in runnable and yardstick_of(case.work).shares]
         return Surveyed(
             environment=self._environment(variants),
             cases=list(cases.values()),
@@ -126,6 +127,7 @@ class Survey:
             if assignment.request != planned.work:
                 case.work = workload.describe(assignment)
             engine.check_fits(assignment, self._available_memory)
+            workload.make_inputs(assignment)
         except ModelUnavailable as error:
             if not self._plan.settings.keep_going:
                 raise

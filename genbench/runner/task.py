@@ -22,6 +22,8 @@ _SIZES = (
     "codebook_lag",
     "semantic_lead",
     "guidance",
+    "block_size",
+    "grad_accum",
 )
 
 
@@ -37,10 +39,12 @@ class Task:
         self.compile_s: float | None = None
         self.search: BatchSearch | None = None
         if self.assignment.request.batch_size == "max":
-            ids = (getattr(case.work, "prompt_tokens", None) or 1) * getattr(case.work, "guidance", 1)
+            sizes = vars(case.work)
+            ids = (sizes.get("prompt_tokens") or sizes.get("block_size") or 1) * sizes.get("guidance", 1)
             self.search = BatchSearch(min(_MAX_SEARCHED_ROWS, MAX_PROMPT_IDS // ids))
         # Tasks share a worker if this is equal.
-        self.worker_key = (self.assignment.model.identity, case.variant.model_dump_json(), runnable.sharing_key)
+        model = case.work.workload, self.assignment.model.identity
+        self.worker_key = (*model, case.variant.model_dump_json(), runnable.sharing_key)
         if case.samples:
             # A resumed case goes on with the engine that it had come to.
             self.engines = [case.variant.engine]
@@ -52,9 +56,10 @@ class Task:
         return self._settings.repeats - len(self.case.samples) if self.case.status in ("pending", "ok") else 0
 
     def job(self, batch_size: int | None = None, *, probe: bool = False) -> CaseJob:
+        assignment = self.assignment.with_batch_size(batch_size) if batch_size else self.assignment
         return CaseJob(
             target=self._target,
-            assignment=self.assignment.with_batch_size(batch_size) if batch_size else self.assignment,
+            assignment=assignment.model_copy(update={"turn": f"{self.case.id}:{len(self.case.samples)}"}),
             threads=self.case.variant.threads,
             engines=self.engines,
             warmup=self._settings.warmup,

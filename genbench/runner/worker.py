@@ -25,6 +25,7 @@ from genbench.runner.protocol import (
     InspectJob,
     Job,
     Phase,
+    ProfileJob,
     Rendered,
     RenderJob,
     Result,
@@ -69,12 +70,9 @@ class Worker:
     def _do(self, job: Job) -> Result:
         # Each job imports only what it needs: a download has no use for torch.
         if isinstance(job, CaseJob):
-            prepare_imports(job.target)
-            from genbench.runner.session import Session
-
-            self._session = self._session or Session(job.target, job.threads, self._tell)
-            self._target = self._session.target
-            return self._session.run(job)
+            return self._session_for(job).run(job)
+        if isinstance(job, ProfileJob):
+            return self._session_for(job.case).profile(job.case)
         if isinstance(job, ScoreJob):
             return self._score(job)
         if isinstance(job, RenderJob):
@@ -111,6 +109,14 @@ class Worker:
         from genbench.models.hub import fetch_weights
 
         return Fetched(download_s=fetch_weights(job.source, self._tell_download))
+
+    def _session_for(self, job: CaseJob) -> "Session":
+        prepare_imports(job.target)
+        from genbench.runner.session import Session
+
+        self._session = self._session or Session(job.target, job.threads, self._tell)
+        self._target = self._session.target
+        return self._session
 
     def _score(self, job: ScoreJob) -> Scored:
         prepare_imports(job.target)

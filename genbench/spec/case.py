@@ -13,6 +13,8 @@ _IDENTITY = "A digest of the model's content, not of its name or path."
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Steps = Annotated[int, Field(ge=0, lt=2**31)]
 Amount = Annotated[float, Field(gt=0, lt=2**31)]
+# What one iteration of training times: a step on the resident batch, a step on fresh ones, and a forward pass.
+TRAINING_PASSES = RESIDENT, LOADED, FORWARD = "resident", "loaded", "forward"
 
 
 class TextWork(Data):
@@ -121,7 +123,38 @@ class VocoderWork(Data):
         return {"frames": str(self.frames)}
 
 
-Work = Annotated[TextWork | AudioWork | VocoderWork, Field(discriminator="workload")]
+class TrainWork(Data):
+    """Optimizer steps. The batch size counts the rows of one micro-batch."""
+
+    workload: Literal["train"] = "train"
+    model: str | None = Field(description=_IDENTITY)
+    batch_size: int | None
+    block_size: Count
+    grad_accum: Count
+    grad_clip: Amount | None = Field(description="Null where gradients are not clipped.")
+    input_hash: str | None = Field(description="A digest of the data's fingerprint, the seed and the sizes.")
+
+    @property
+    def tokens(self) -> int:
+        """In one optimizer step."""
+        return (self.batch_size or 1) * self.block_size * self.grad_accum
+
+    @property
+    def steps(self) -> int:
+        return len(TRAINING_PASSES)
+
+    @property
+    def size_words(self) -> str:
+        accumulated = f", accumulated {self.grad_accum} times" if self.grad_accum > 1 else ""
+        clipped = f", clipped at {self.grad_clip:g}" if self.grad_clip else ""
+        return f"training on blocks of {self.block_size}{accumulated}{clipped}"
+
+    def labels(self) -> Labels:
+        clip = f"{self.grad_clip:g}" if self.grad_clip else "off"
+        return {"block": str(self.block_size), "accum": str(self.grad_accum), "clip": clip}
+
+
+Work = Annotated[TextWork | AudioWork | VocoderWork | TrainWork, Field(discriminator="workload")]
 
 
 def apart_from_batch(work: Work) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from genbench.spec.artifact import Artifact
 from genbench.spec.base import Data
 from genbench.spec.case import ModelFacts
-from genbench.spec.plan import ModelRef, Request, TextRequest
+from genbench.spec.plan import ModelRef, Request, TextRequest, TrainRequest
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # Four bits carry a float32 scale for every 64 values, or in int4 a float16 scale and offset for every 32.
@@ -109,10 +109,17 @@ class Assignment(Data):
     trust_remote_code: bool
     # What genbench compiles for it beforehand.
     artifact: Artifact | None = None
+    # Differs for each case and repeat, so that a loader does not find its reads cached by the one before.
+    turn: str = ""
 
     @property
     def text(self) -> TextRequest:
         assert isinstance(self.request, TextRequest)
+        return self.request
+
+    @property
+    def training(self) -> TrainRequest:
+        assert isinstance(self.request, TrainRequest)
         return self.request
 
     @property

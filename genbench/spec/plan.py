@@ -8,9 +8,10 @@ from pydantic import Field
 
 from genbench.spec.artifact import NEURON_CONFIG
 from genbench.spec.base import Data, FrozenData, Sensitive
-from genbench.spec.case import Amount, AudioWork, Count, Steps, TextWork, VocoderWork
+from genbench.spec.case import Amount, AudioWork, Count, Steps, TextWork, TrainWork, VocoderWork
+from genbench.spec.shapes import PREFIX, SEMANTIC_GPT, CodebookShape
 
-WORKLOADS = ("text", "audio", "vocoder")
+WORKLOADS = ("text", "audio", "vocoder", "train")
 TARGETS = ("auto", "cpu", "cuda", "neuron")
 ENGINES = ("auto", "generate", "eager", "compiled", "neuron")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -48,7 +49,7 @@ class _Request(FrozenData):
 
     def _known(self) -> dict[str, Any]:
         """The fields of its work that need no look at the model."""
-        asked = self.model_dump(exclude={"seed", "prompt"})
+        asked = self.model_dump(exclude={"seed", "prompt", "data"})
         return asked | {"model": None, "input_hash": None} | ({"batch_size": None} if self.batch_size == "max" else {})
 
 
@@ -84,7 +85,27 @@ class VocoderRequest(_Request):
         return VocoderWork(**self._known())
 
 
-Request = Annotated[TextRequest | AudioRequest | VocoderRequest, Field(discriminator="workload")]
+class TrainRequest(_Request):
+    workload: Literal["train"] = "train"
+    block_size: Count
+    grad_accum: Count
+    grad_clip: Amount | None
+    data: Sensitive | None = Field(description="A folder of token files; null for seeded ones.")
+
+    def unresolved(self) -> TrainWork:
+        return TrainWork(**self._known())
+
+    @property
+    def codebook_shape(self) -> CodebookShape | None:
+        """None for a language model."""
+        return SEMANTIC_GPT if (self.model.kind, self.model.name) == ("shape", PREFIX + SEMANTIC_GPT.name) else None
+
+    @property
+    def data_name(self) -> str:
+        return Path(self.data).name if self.data else "seeded"
+
+
+Request = Annotated[TextRequest | AudioRequest | VocoderRequest | TrainRequest, Field(discriminator="workload")]
 
 
 def prompt_of(request: Request) -> Prompt | None:
@@ -120,6 +141,7 @@ class Settings(Data):
     price_per_hour: float | None = Field(default=None, description="In US dollars.")
     no_check: bool = False
     no_ceilings: bool = False
+    profile: bool = False
     wav: Sensitive | None = Field(default=None, description="What a vocoder renders to listen to; null for a sweep.")
 
 

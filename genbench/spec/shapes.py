@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from genbench.spec.errors import BadInput
@@ -67,14 +68,31 @@ NAMED_SHAPES = {
 }
 
 
+@dataclass(frozen=True)
+class CodebookShape:
+    """A codebook GPT to train. The body's vocabulary is that of the text prefix."""
+
+    name: str
+    body: Shape
+    codebooks: int
+    entries: int
+    prefix_tokens: int
+
+
+SEMANTIC_GPT = CodebookShape("semantic-gpt", Shape(12, 12, 12, 768, 2048, 119_552, 2**16), 8, 10_048, 256)
 _AUDIO_SHAPES = {"audio-3b": "36x20x2560", "audio-7b": "32x32x4096"}
-SHAPE_NAMES = {"text": tuple(NAMED_SHAPES), "audio": tuple(_AUDIO_SHAPES), "vocoder": tuple(VOCODER_SHAPES)}
+SHAPE_NAMES = {
+    "text": tuple(NAMED_SHAPES),
+    "audio": tuple(_AUDIO_SHAPES),
+    "vocoder": tuple(VOCODER_SHAPES),
+    "train": (*NAMED_SHAPES, SEMANTIC_GPT.name),
+}
 
 
 def check_shape(reference: str, workload: str | None = None) -> None:
     """Raises BadInput unless that workload, or with None any, has such a shape."""
     name = reference.lower().removeprefix(PREFIX)
-    known = [each for owner, names in SHAPE_NAMES.items() if workload in (owner, None) for each in names]
+    known = list(SHAPE_NAMES[workload] if workload else dict.fromkeys(chain(*SHAPE_NAMES.values())))
     if name in known:
         return
     if owner := next((owner for owner, names in SHAPE_NAMES.items() if name in names), None):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Literal, TypeVar
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from genbench.report.schema import Ceiling, Device, Notice, Observed, Reading, Unknown
 from genbench.spec.case import Variant
@@ -38,6 +39,8 @@ class Target(ABC):
     runs_torch = True
     # Whether its ceilings depend on --threads.
     computes_on_threads = False
+    # What torch's profiler can record of it, beside the host.
+    profiler_activities: tuple[ProfilerActivity, ...] = ()
 
     def engines_for(self, requested: str) -> list[str]:
         return list(self.engines) if requested == "auto" else [requested]
@@ -93,6 +96,10 @@ class Target(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Return once all submitted work is done."""
+
+    def upload(self, batch: torch.Tensor) -> torch.Tensor:
+        """From the host's memory, without waiting for the work that the device has queued."""
+        return batch.to(self.device)
 
     @abstractmethod
     def available_memory(self) -> int:

@@ -1,4 +1,4 @@
-"""The folder that keeps compiled code between runs. Works without torch."""
+"""The folder that keeps compiled code and seeded data between runs. Works without torch."""
 
 import os
 import tempfile
@@ -19,7 +19,7 @@ def writable_folder(folder: Path) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise BadInput(
-            f"cannot keep compiled code in {folder}: {error.strerror}. "
+            f"cannot keep compiled code or data in {folder}: {error.strerror}. "
             "Make it writable, or point GENBENCH_CACHE at another folder."
         ) from None
     return folder

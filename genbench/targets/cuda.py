@@ -9,6 +9,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from genbench.report.schema import Device, Notice, Observed, Reading, Unknown
 from genbench.spec.errors import BadInput, Unsupported, summarize
@@ -50,6 +51,7 @@ class CudaTarget(Target):
     allocation_failures = ("out of memory", "_STATUS_ALLOC_FAILED", "CUDA_ERROR_OUT_OF_MEMORY")
     replays_graphs = True
     chooses_attention_kernel = True
+    profiler_activities = (ProfilerActivity.CUDA,)
 
     def __init__(self) -> None:
         try:
@@ -114,6 +116,9 @@ class CudaTarget(Target):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def upload(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch.pin_memory().to(self.device, non_blocking=True)
 
     def release_freed_memory(self) -> None:
         torch.cuda.empty_cache()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from genbench.workloads.base import Workload
 
-_WORKLOADS = {"text": "TextWorkload", "audio": "AudioWorkload", "vocoder": "VocoderWorkload"}
+_WORKLOADS = {"text": "TextWorkload", "audio": "AudioWorkload", "vocoder": "VocoderWorkload", "train": "TrainWorkload"}
 
 
 def workload_class(name: str) -> type["Workload"]:

@@ -16,7 +16,7 @@ from genbench.spec.case import AudioWork, Work
 from genbench.spec.errors import Unsupported
 from genbench.spec.model import Assignment, ModelInfo
 from genbench.spec.plan import AudioRequest, Request
-from genbench.spec.shapes import CODEBOOK_ENTRIES
+from genbench.spec.shapes import CODEBOOK_ENTRIES, parse_audio_shape
 from genbench.targets.base import Target
 from genbench.workloads.base import without_generate
 from genbench.workloads.codebook_sampling import aligned, delayed, delays_of, guided, sampled
@@ -40,6 +40,12 @@ class AudioTrial(DecodingTrial):
         self._sample(logits, 0)
 
     def run(self, stamp: Callable[[], None]) -> None:
+        steps, peaks = self._generate(self._steps, stamp)
+        self.codes = aligned(steps, self._delays)
+        for step, row in torch.stack(peaks).isfinite().logical_not().nonzero()[:1].tolist():
+            self._fault = f"the logits of stream {row} are NaN or infinite at step {step} (both count from 0)."
+
+    def _generate(self, count: int, stamp: Callable[[], None]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         steps, peaks = torch.empty(self._shape, dtype=torch.long), list[torch.Tensor]()
 
         def emit(_: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
@@ -50,12 +56,10 @@ class AudioTrial(DecodingTrial):
             peaks.append(peak)
             return codes.repeat(self._work.guidance, 1)
 
-        self._engine.generate(self._submit(), self._steps, emit)
-        if len(peaks) != self._steps:
-            raise RuntimeError(f"the engine took {len(peaks)} steps, not {self._steps}")
-        self.codes = aligned(steps, self._delays)
-        for step, row in torch.stack(peaks).isfinite().logical_not().nonzero()[:1].tolist():
-            self._fault = f"the logits of stream {row} are NaN or infinite at step {step} (both count from 0)."
+        self._engine.generate(self._submit(), count, emit)
+        if len(peaks) != count:
+            raise RuntimeError(f"the engine took {len(peaks)} steps, not {count}")
+        return steps, peaks
 
     def outcome(self) -> Outcome:
         if self._fault:
@@ -92,7 +96,8 @@ class AudioWorkload(DecodingWorkload):
 
     @staticmethod
     def inspect(request: Request, *, trust_remote_code: bool) -> ModelInfo:
-        return inspect_codebook_model(request.model, _streams(request), request.seed)
+        body = parse_audio_shape(request.model.name)
+        return inspect_codebook_model(request.model, body, _streams(request), CODEBOOK_ENTRIES, request.seed)
 
     @classmethod
     def check_engine(cls, name: str, target: Target) -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 
 from genbench.engines.base import BaseEngine
+from genbench.profiling.labels import Mark
 from genbench.report.schema import Compilation, Outcome
 from genbench.spec.case import Work
 from genbench.spec.errors import Unsupported
@@ -14,6 +15,9 @@ from genbench.targets.base import Target
 
 class Trial(ABC):
     """One case on one engine."""
+
+    # What each stamp of the last iteration ended, where that changes between iterations.
+    passes: list[str] | None = None
 
     @abstractmethod
     def prepare(self) -> Compilation | None:
@@ -29,6 +33,10 @@ class Trial(ABC):
     @abstractmethod
     def probe(self) -> Compilation | None:
         """Take the memory that the case needs, in place of `prepare` and `run`. Returns what it had to compile."""
+
+    @abstractmethod
+    def profile(self, mark: Mark) -> str:
+        """A pass of bounded length, which marks the start of each phase. Returns what it covered, in words."""
 
     @abstractmethod
     def graphs_compiled(self) -> int: ...
@@ -85,6 +93,10 @@ class Workload(ABC):
     @abstractmethod
     def check_supported(assignment: Assignment, work: Work) -> None:
         """Raises Unsupported if the model cannot do this work in this variant."""
+
+    @staticmethod  # noqa: B027
+    def make_inputs(assignment: Assignment) -> None:
+        """Write any files that the case will read, so that an unwritable cache is refused before the run."""
 
     @classmethod
     @abstractmethod

@@ -1,6 +1,8 @@
 """What the workloads that decode share: one loaded transformer, its engines, and a case on one of them."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from itertools import repeat
 
 import torch
 
@@ -9,10 +11,14 @@ from genbench.engines.base import Engine
 from genbench.models.integer_quantization import RESTORED_WEIGHTS
 from genbench.models.loading import LoadedModel
 from genbench.models.traffic import Traffic
+from genbench.profiling.labels import Mark
 from genbench.report.schema import Compilation, Notice, Observed
+from genbench.spec.base import plural
 from genbench.spec.model import Assignment
 from genbench.targets.base import Target
 from genbench.workloads.base import Trial, Workload
+
+_PROFILED_STEPS = 8
 
 
 class DecodingTrial(Trial):
@@ -28,6 +34,10 @@ class DecodingTrial(Trial):
     def _set_up(self) -> None:
         """Make the inputs."""
 
+    @abstractmethod
+    def _generate(self, steps: int, stamp: Callable[[], None]) -> object:
+        """The first `steps` of an iteration."""
+
     def prepare(self) -> Compilation | None:
         own = self._engine.prepare(self._submit(), self._steps)
         # What was compiled before loading counts once, for the first case on it.
@@ -39,6 +49,16 @@ class DecodingTrial(Trial):
 
     def probe(self) -> None:
         self._engine.probe(self._submit(), self._steps)
+
+    def profile(self, mark: Mark) -> str:
+        steps, phases = min(self._steps, 1 + _PROFILED_STEPS), repeat("decode", min(self._steps - 1, _PROFILED_STEPS))
+
+        def step_ended() -> None:
+            mark(next(phases, None))
+
+        mark("prefill")
+        self._generate(steps, step_ended)
+        return f"the prefill, and the first {steps - 1} of {plural(self._steps - 1, 'decode step')}"
 
     def graphs_compiled(self) -> int:
         return self._engine.graphs_compiled()

@@ -25,6 +25,9 @@ class TextTrial(DecodingTrial):
         self._runs: list[tuple[list[list[int]], list[torch.Tensor]]] = []
 
     def run(self, stamp: Callable[[], None]) -> None:
+        self._runs.append(self._generate(self._steps, stamp))
+
+    def _generate(self, count: int, stamp: Callable[[], None]) -> tuple[list[list[int]], list[torch.Tensor]]:
         steps: list[list[int]] = []
         chosen_logits: list[torch.Tensor] = []
 
@@ -34,12 +37,10 @@ class TextTrial(DecodingTrial):
             if logits is not None:
                 chosen_logits.append(logits)
 
-        self._engine.generate(self._submit(), self._steps, emit)
-        if len(steps) != self._steps or any(len(step) != len(self._ids) for step in steps):
-            raise RuntimeError(
-                f"the engine gave {sum(map(len, steps))} tokens, not {len(self._ids)} rows of {self._steps}"
-            )
-        self._runs.append((steps, chosen_logits))
+        self._engine.generate(self._submit(), count, emit)
+        if len(steps) != count or any(len(step) != len(self._ids) for step in steps):
+            raise RuntimeError(f"the engine gave {sum(map(len, steps))} tokens, not {len(self._ids)} rows of {count}")
+        return steps, chosen_logits
 
     def outcome(self) -> Outcome:
         return Outcome(

@@ -8,8 +8,9 @@ import torch
 
 from genbench.engines.vocoding import VOCODERS, PlainVocoder
 from genbench.models.vocoder_loading import config_of, inspect_vocoder, load_generator
+from genbench.profiling.labels import Mark
 from genbench.report.schema import Compilation, Outcome, Quality
-from genbench.spec.base import digest, format_bytes
+from genbench.spec.base import digest, format_bytes, plural
 from genbench.spec.case import VocoderWork, Work
 from genbench.spec.errors import Unsupported
 from genbench.spec.model import Assignment, ModelInfo
@@ -21,6 +22,7 @@ from genbench.workloads.base import Trial, Workload, without_generate
 
 # About those of speech's log-mels.
 _MEL_MEAN, _MEL_DEVIATION = -5.0, 2.0
+_PROFILED_ROWS, _PROFILED_FRAMES = 2, 512
 
 
 class VocoderWorkload(Workload):
@@ -107,6 +109,15 @@ class VocoderTrial(Trial):
             raise RuntimeError(f"the engine gave {list(waveforms.shape)} samples, not {self._work.samples} a row")
         self._is_finite &= bool(waveforms.amax().isfinite())
         self._timed += [each.paired(waveforms) for each in self._windows]
+
+    def profile(self, mark: Mark) -> str:
+        # Only where it goes through the signal in pieces does a longer one take more operators.
+        mel = self._mel[:_PROFILED_ROWS, :, :_PROFILED_FRAMES] if self._engine.works_in_pieces else self._mel
+        mark("vocode")
+        self._engine(mel)
+        return "one pass" + f" over only {plural(len(mel), 'row')} of {mel.shape[2]:,} frames" * (
+            mel.shape != self._mel.shape
+        )
 
     def graphs_compiled(self) -> int:
         return self._engine.graphs_compiled()

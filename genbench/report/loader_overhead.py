@@ -1,0 +1,25 @@
+"""What loading fresh batches adds to a training step. A difference, so it may be zero or below."""
+
+from statistics import fmean, median
+
+from genbench.report.formulas import times_of
+from genbench.report.schema import Metric, Repeat
+from genbench.report.statistics import mean_over_repeats
+from genbench.spec.base import grouped
+
+OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE = "loader_overhead_s", "loader_overhead_share"
+
+
+def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metric]:
+    added = [_added_to_a_step(repeat) for repeat in samples]
+    steps = [median(times_of(each)[0] for each in repeat.iterations) for repeat in samples]
+    return {
+        OVERHEAD_S: mean_over_repeats([each / micro_steps for each in added]),
+        OVERHEAD_SHARE: mean_over_repeats([each / step for each, step in zip(added, steps, strict=True)]),
+    }
+
+
+def _added_to_a_step(repeat: Repeat) -> float:
+    """Drift adds to the difference in one order as much as it takes from it in the other, so the two weigh the same."""
+    orders = grouped(repeat.iterations, lambda each: tuple(each.passes or ()))
+    return fmean(median(loaded - resident for resident, loaded, _ in map(times_of, order)) for order in orders)

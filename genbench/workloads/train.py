@@ -1,0 +1,197 @@
+"""Training: optimizer steps on a batch that stays on the device, and on fresh ones from the loader, in turn."""
+
+import gc
+import random
+from collections.abc import Callable
+
+import torch
+
+from genbench.datasets.choosing import data_identity, make_seeded_data, open_dataset
+from genbench.engines.training import TRAINERS, Batch, EagerTrainer
+from genbench.models.inspection import inspect_codebook_model, inspect_model
+from genbench.models.loading import LoadedModel, import_model_code, load_for_training
+from genbench.models.traffic import Traffic, study
+from genbench.profiling.labels import Mark, unmarked
+from genbench.report.schema import Compilation, Observed, Outcome
+from genbench.spec.base import digest, plural
+from genbench.spec.case import FORWARD, LOADED, RESIDENT, TrainWork, Work
+from genbench.spec.errors import BadInput, Unsupported
+from genbench.spec.model import Assignment, ModelInfo
+from genbench.spec.plan import MAX_PROMPT_IDS, Request, TrainRequest
+from genbench.targets.base import Target
+from genbench.workloads import loss_check
+from genbench.workloads.base import Trial, Workload, without_generate
+
+# The scaler starts at 2**16, and halves at each step that it skips.
+_STEPS_TO_SETTLE_THE_SCALER = 24
+_PROFILED_MICRO_STEPS = 4
+
+
+class TrainWorkload(Workload):
+    engines_for = staticmethod(without_generate)
+
+    def __init__(self, assignment: Assignment, engine: str, target: Target) -> None:
+        self._target = target
+        self._untrained: LoadedModel | None = load_for_training(assignment, target)
+        self.weights_bytes = self._untrained.weights_bytes
+        self._traffic: Traffic | str | None = None
+
+    @staticmethod
+    def inspect(request: Request, *, trust_remote_code: bool) -> ModelInfo:
+        assert isinstance(request, TrainRequest)
+        if shape := request.codebook_shape:
+            return inspect_codebook_model(request.model, shape.body, shape.codebooks, shape.entries, request.seed)
+        return inspect_model(request.model, request.seed, trust_remote_code=trust_remote_code)
+
+    @classmethod
+    def check_engine(cls, name: str, target: Target) -> None:
+        if not target.runs_torch:
+            raise Unsupported(
+                "Inferentia2 is made for inference, and genbench runs only compiled forward passes on it. "
+                "Use a GPU or a CPU to train."
+            )
+        super().check_engine(name, target)
+
+    @staticmethod
+    def engine_class(name: str, target: Target) -> type[EagerTrainer]:
+        return TRAINERS[name]
+
+    @staticmethod
+    def describe(assignment: Assignment) -> TrainWork:
+        request, work = assignment.training, assignment.training.unresolved()
+        if assignment.rows * work.block_size > MAX_PROMPT_IDS:
+            raise BadInput(
+                f"{plural(assignment.rows, 'row')} of {work.block_size:,} tokens are over the limit of "
+                f"{MAX_PROMPT_IDS:,} a micro-batch. Lower --batch-size or --block-size, and raise --grad-accum."
+            )
+        work.model, data = assignment.model.identity, data_identity(assignment)
+        if work.batch_size:
+            work.input_hash = digest({"data": data, "seed": request.seed, "batch": [work.batch_size, work.block_size]})
+        return work
+
+    @staticmethod
+    def check_supported(assignment: Assignment, work: Work) -> None:
+        request, facts = assignment.training, assignment.model.facts
+        if assignment.quantization != "none":
+            raise Unsupported(
+                f"{facts.name} is quantized as {assignment.quantization}, and training needs float32 weights. "
+                "Name its unquantized checkpoint."
+            )
+        if facts.context_length and request.block_size > facts.context_length:
+            raise Unsupported(
+                f"a block of {request.block_size} tokens exceeds the model's context length of "
+                f"{facts.context_length}. Lower --block-size."
+            )
+        if (shape := request.codebook_shape) and request.block_size <= shape.prefix_tokens:
+            raise Unsupported(
+                f"a block of {request.block_size} has no room for codes behind the text prefix of "
+                f"{shape.prefix_tokens} tokens. Raise --block-size."
+            )
+
+    make_inputs = staticmethod(make_seeded_data)
+
+    @classmethod
+    def import_libraries(cls, assignment: Assignment, engine: str, target: Target) -> None:
+        import_model_code(assignment, target)
+
+    def trial(self, assignment: Assignment, engine: str) -> Trial:
+        """Every case starts from the same weights, so a later one loads them again."""
+        model, self._untrained = self._untrained, None
+        if model is None:
+            torch.compiler.reset()
+            gc.collect()
+            model = load_for_training(assignment, self._target)
+        self._traffic = self._traffic or study(model.module)
+        return TrainTrial(assignment, TRAINERS[engine](model.module, assignment, self._target), model, self._traffic)
+
+
+class TrainTrial(Trial):
+    def __init__(
+        self, assignment: Assignment, engine: EagerTrainer, model: LoadedModel, traffic: Traffic | str
+    ) -> None:
+        self._assignment, self._engine, self._model, self._traffic = assignment, engine, model, traffic
+        self._work, self._dataset = TrainWorkload.describe(assignment), open_dataset(assignment)
+        self._draw = random.Random(f"{assignment.request.seed}:resident")
+        self._resident = self._load()
+        self._draw.seed(f"{assignment.request.seed}:{assignment.turn}")
+        self._upcoming = self._load()
+        self._order = [RESIDENT, LOADED]
+        # They stay on the device until the end, so that no step waits for it.
+        self._step_losses: list[torch.Tensor] = []
+        self._resident_losses: list[torch.Tensor] = []
+
+    def prepare(self) -> Compilation | None:
+        with self._engine.target.memory_guard():
+            return self._engine.prepare(self._resident)
+
+    def prime(self) -> None:
+        """Two real steps, since only the second holds the optimizer's state and the activations at once."""
+        with self._engine.target.memory_guard():
+            self._forward()
+            for _ in range(_STEPS_TO_SETTLE_THE_SCALER):
+                self._step(RESIDENT, self._short_step)
+                if self._engine.skipped_steps() < self._engine.steps:
+                    break
+            self._forward()
+            self._step(LOADED, self._short_step)
+
+    def probe(self) -> Compilation | None:
+        compilation = self.prepare()
+        self.prime()
+        return compilation
+
+    def run(self, stamp: Callable[[], None]) -> None:
+        for kind in self._order:
+            self._step(kind, self._work.grad_accum)
+            stamp()
+        self._forward()
+        stamp()
+        self.passes, self._order = [*self._order, FORWARD], self._order[::-1]
+
+    def profile(self, mark: Mark) -> str:
+        self._step(LOADED, micro_steps := min(self._work.grad_accum, _PROFILED_MICRO_STEPS), mark)
+        mark("inference")
+        self._forward()
+        fewer = f" of only {micro_steps} of its {self._work.grad_accum} micro-steps"
+        return f"one step with the loader{fewer * (micro_steps < self._work.grad_accum)}, and one forward pass"
+
+    def graphs_compiled(self) -> int:
+        return self._engine.graphs_compiled()
+
+    def outcome(self) -> Outcome:
+        engine = self._engine
+        losses = self._resident_losses, self._step_losses, engine.first_losses
+        quality = loss_check.judge(*losses, engine.skipped_steps(), self._assignment.dtype)
+        observed = {"attention": self._model.observed["attention"]} | engine.observed() | self._counts()
+        warnings = self._model.warnings + loss_check.warnings_of(quality.loss)
+        return Outcome(work=self._work, observed=observed, quality=quality, warnings=warnings)
+
+    def release(self) -> None:
+        self._engine.release()
+
+    @property
+    def _short_step(self) -> int:
+        """Micro-steps after the second need no more memory."""
+        return min(self._work.grad_accum, 2)
+
+    def _load(self) -> Batch:
+        arrays = self._dataset.batch(self._assignment.rows, self._draw)
+        return tuple(self._engine.target.upload(torch.from_numpy(each)) for each in arrays)
+
+    def _step(self, kind: str, micro_steps: int, mark: Mark = unmarked) -> None:
+        if kind == LOADED:
+            loss, self._upcoming = self._engine.accumulate(self._upcoming, micro_steps, self._load, mark)
+        else:
+            loss, _ = self._engine.accumulate(self._resident, micro_steps)
+        mark("optimizer")
+        self._engine.update()
+        self._step_losses.append(loss)
+
+    def _forward(self) -> None:
+        self._resident_losses.append(self._engine.infer(self._resident))
+
+    def _counts(self) -> Observed:
+        if isinstance(self._traffic, str):
+            return {"uncounted": self._traffic}
+        rows, scored = self._assignment.rows * self._work.grad_accum, self._resident[-1].shape[1]
+        return {"step_flops": self._traffic.training_flops(rows, self._work.block_size, scored)}
