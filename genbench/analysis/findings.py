@@ -5,18 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from genbench.analysis.differences import machine_facts
 from genbench.analysis.entries import ratio
-from genbench.analysis.labels import by_workload, case_names, distinct_labels, varying
+from genbench.analysis.labels import by_workload, distinct_labels, varying
 from genbench.analysis.layout import fitted_grids, format_figure, format_interval
+from genbench.analysis.loader import loader_lines
 from genbench.analysis.profiles import profile_lines
-from genbench.report.loader_overhead import OVERHEAD_S, OVERHEAD_SHARE
 from genbench.report.metrics import measured
 from genbench.report.schema import Case, Measured, Report
 from genbench.spec.base import format_bytes, grouped
 from genbench.spec.case import apart_from_batch
 
 _DEVICE_FACTS = ("target", "device", "devices", "device memory", "device model", "instance type", "usable cores")
-# Of a step. Less than this is within what differs between hosts of one kind.
-_LOADER_MATTERS = 0.05
 _BOTH_STAGES = "Both stages in turn, the vocoder in pieces of the size shown. Worked out, not run together:"
 
 
@@ -27,7 +25,7 @@ def summary(report: Report) -> list[str]:
 
 def of_workload(report: Report) -> list[str]:
     """For a report whose cases are of one workload."""
-    find = {"audio": _real_time, "vocoder": _fusing, "train": _loader}.get(report.cases[0].work.workload)
+    find = {"audio": _real_time, "vocoder": _fusing, "train": loader_lines}.get(report.cases[0].work.workload)
     return list(find(report)) if find else []
 
 
@@ -121,27 +119,6 @@ def _real_time(report: Report) -> Iterator[str]:
             beyond = f"{after.work.batch_size} is {'too slow' if after.status == 'ok' else after.status}"
         doubt = ", though its interval reaches below 1" if rtfx.ci95 and rtfx.ci95[0] < 1 else ""
         yield f"Largest batch in real time: {rows}, at {format_figure(rtfx.value)} times{doubt}; {beyond}.{name}"
-
-
-def _loader(report: Report) -> Iterator[str]:
-    def words(figure: Measured, scale: float, unit: str) -> str:
-        interval = format_interval(*(end * scale for end in figure.ci95)) if figure.ci95 else "[no interval]"
-        return f"{format_figure(figure.value * scale)}{unit} {interval}"
-
-    for case, name in zip(report.cases, case_names(report), strict=True):
-        if (time := measured(case, OVERHEAD_S)) and (share := measured(case, OVERHEAD_SHARE)):
-            added = f"{words(time, 1e3, ' ms')} a micro-step, or {words(share, 100, '%')} of a step"
-            yield f"The loader adds {added}: {_loader_verdict(share)}." + f" [{name}]" * (len(report.cases) > 1)
-
-
-def _loader_verdict(share: Measured) -> str:
-    if share.ci95 is None:
-        return "whether it matters takes two repeats or more to tell"
-    if share.ci95[0] > _LOADER_MATTERS:
-        return "it holds training back"
-    if share.ci95[1] < _LOADER_MATTERS:
-        return f"under {_LOADER_MATTERS:.0%}, so it does not matter"
-    return f"too noisy to tell whether it passes {_LOADER_MATTERS:.0%} and matters. Raise --iterations or --repeats"
 
 
 def _fusing(report: Report) -> Iterator[str]:

@@ -14,7 +14,7 @@ def profile_lines(report: Report) -> list[str]:
     lines = []
     for case, name in zip(report.cases, case_names(report), strict=True):
         if profile := case.profile:
-            lines += ["", f"Profile of {name}: {profile.note}"]
+            lines += ["", f"Profile of {name}. {profile.note}"]
             lines += [line for table in profile.tables for line in ("", *_table(table))]
             lines += ["", f"Files: {', '.join(profile.files)}"] if profile.files else []
     return lines[1:]

@@ -28,6 +28,8 @@ from genbench.spec.base import format_bytes, grouped, plural
 from genbench.spec.plan import Plan, PlannedCase
 
 _PADDED, _CHECK = "padded_prompt_tokens", "check"
+# In a longer sweep they would bury the warnings.
+_MOST_LOSS_LINES = 4
 _HEADINGS = {_PADDED: "prompt\npadded to", _CHECK: "output\ncheck"}
 
 
@@ -182,7 +184,7 @@ def _notes(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
                 f"parity: {parity.mean_absolute_error:.1e} from the plain form (limit {parity.absolute_limit:g}), "
                 f"which is {parity.relative_error:.1e} of the signal (limit {parity.relative_limit:g})."
             )
-        if case.status == "ok" and case.quality.loss:
+        if case.status == "ok" and case.quality.loss and len(cases) <= _MOST_LOSS_LINES:
             texts.append(f"check: {_loss_words(case.quality.loss)}.")
         if is_weak(case):
             texts.append(f"note: under {WINDOW} new tokens, the output check can miss a fault.")

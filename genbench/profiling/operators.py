@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,6 +16,8 @@ OUTSIDE = "(outside any operator)"
 _ON_THE_HOST, _ON_THE_DEVICE = ("cpu_op", "user_annotation"), ("kernel", "gpu_memcpy", "gpu_memset")
 # A kernel has that of the operator that launched it.
 _LINK = "External id"
+# Inductor's own C++ kernels are no operators, so their time is left with the call of their graph.
+_COMPILED_GRAPH = re.compile(r"## Call CompiledFxGraph (\w{1,8})\w* ##")
 # Any other phase has a table to itself.
 _TABLE_OF = dict.fromkeys(("data", "forward", "backward", "optimizer"), "whole step")
 
@@ -40,7 +43,8 @@ def tables(events: list[Event], phase_names: Collection[str]) -> list[OperatorTa
 
     def row(event: Event) -> _Sum:
         phase = phases[max(0, bisect_right(starts, event["ts"]) - 1)]
-        return sums[_table_of(phase)][OUTSIDE if is_phase(event) else event["name"]]
+        name = OUTSIDE if is_phase(event) else _COMPILED_GRAPH.sub(r"(within compiled graph \1)", event["name"])
+        return sums[_table_of(phase)][name]
 
     for event, own_us in _own_times(host):
         row(event).calls += 1

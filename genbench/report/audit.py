@@ -36,6 +36,7 @@ def malformations(case: Case) -> Iterator[str]:
             yield f"repeat {number} does not name the passes of its workload"
         spans = [repeat.load_s, *([repeat.compilation.time_s] if repeat.compilation else [])]
         spans += [repeat.energy.energy_j, repeat.energy.iterations] if isinstance(repeat.energy, Energy) else []
+        spans += [each.loading_s or 0 for each in repeat.iterations if passes]
         if min(spans) <= 0:
             yield f"repeat {number} has a time or an energy that is not above zero"
     if case.status == "ok" and case.quality.verdict == "fail":

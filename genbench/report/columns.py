@@ -30,6 +30,7 @@ COLUMNS = {
     "train_tokens_per_s": Column("training\ntokens/s", show_interval=True),
     "loader_overhead_s": Column("loader ms a\nmicro-step", 1e3, show_interval=True),
     "loader_overhead_share": Column("loader\nadds %", 100, show_interval=True),
+    "loader_host_s": Column("in the loader, ms\na micro-step", 1e3),
     "e2e_s": Column("total\ns"),
     "download_s": Column("download\ns"),
     "load_s": Column("load\ns"),

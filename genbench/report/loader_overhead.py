@@ -7,15 +7,17 @@ from genbench.report.schema import Metric, Repeat
 from genbench.report.statistics import mean_over_repeats
 from genbench.spec.base import grouped
 
-OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE = "loader_overhead_s", "loader_overhead_share"
+OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE, HOST_S = "loader_overhead_s", "loader_overhead_share", "loader_host_s"
 
 
 def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metric]:
     added = [_added_to_a_step(repeat) for repeat in samples]
     steps = [median(times_of(each)[0] for each in repeat.iterations) for repeat in samples]
+    on_the_host = [median(each.loading_s or 0 for each in repeat.iterations) for repeat in samples]
     return {
         OVERHEAD_S: mean_over_repeats([each / micro_steps for each in added]),
         OVERHEAD_SHARE: mean_over_repeats([each / step for each, step in zip(added, steps, strict=True)]),
+        HOST_S: mean_over_repeats([each / micro_steps for each in on_the_host]),
     }
 
 

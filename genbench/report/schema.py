@@ -59,6 +59,7 @@ class Iteration(Data):
     passes: list[str] | None = Field(
         default=None, description="In training, what each time ends: `resident`, `loaded` or `forward`. Else null."
     )
+    loading_s: float | None = Field(default=None, description="In training, the host's time in the loader. Else null.")
 
 
 class Compilation(Data):

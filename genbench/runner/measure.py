@@ -117,4 +117,4 @@ def _time_one(trial: Trial, target: Target, clock: Callable[[], float]) -> Itera
     target.synchronize()
     started = clock()
     trial.run(stamp)
-    return Iteration(times_s=[each - started for each in stamps], passes=trial.passes)
+    return Iteration(times_s=[each - started for each in stamps], passes=trial.passes, loading_s=trial.loading_s)

@@ -18,6 +18,8 @@ class Trial(ABC):
 
     # What each stamp of the last iteration ended, where that changes between iterations.
     passes: list[str] | None = None
+    # How long it spent in a data loader, if it has one.
+    loading_s: float | None = None
 
     @abstractmethod
     def prepare(self) -> Compilation | None:

@@ -39,11 +39,13 @@ def judge(
     return Quality(verdict="fail" if fault else "pass", reason=fault, loss=loss)
 
 
-def warnings_of(loss: Loss | None) -> list[Notice]:
+def warnings_of(loss: Loss | None, skipped_in_priming: int) -> list[Notice]:
     found = []
     if loss and loss.skipped_steps:
         message = f"the gradient scaler skipped {loss.skipped_steps} of {loss.steps} steps, whose gradients overflowed"
         remedy = "A skipped step is a little quicker than a real one. Use --dtype bfloat16 where the device has it."
+        if loss.skipped_steps == skipped_in_priming:
+            remedy = "They came while it found its scale, before any step was timed, so the times stand."
         found.append(Notice(code="skipped_steps", message=message, remedy=remedy))
     if loss and loss.falls and loss.last >= loss.first:
         message = "the loss fell, and then rose past its start: the fixed learning rate is too high for this model"

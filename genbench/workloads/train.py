@@ -3,6 +3,7 @@
 import gc
 import random
 from collections.abc import Callable
+from time import perf_counter
 
 import torch
 
@@ -106,6 +107,9 @@ class TrainWorkload(Workload):
 
 
 class TrainTrial(Trial):
+    loading_s: float = 0.0
+    _skipped_in_priming = 0
+
     def __init__(
         self, assignment: Assignment, engine: EagerTrainer, model: LoadedModel, traffic: Traffic | str
     ) -> None:
@@ -134,6 +138,7 @@ class TrainTrial(Trial):
                     break
             self._forward()
             self._step(LOADED, self._short_step)
+        self._skipped_in_priming = self._engine.skipped_steps()
 
     def probe(self) -> Compilation | None:
         compilation = self.prepare()
@@ -141,6 +146,7 @@ class TrainTrial(Trial):
         return compilation
 
     def run(self, stamp: Callable[[], None]) -> None:
+        self.loading_s = 0.0
         for kind in self._order:
             self._step(kind, self._work.grad_accum)
             stamp()
@@ -163,7 +169,7 @@ class TrainTrial(Trial):
         losses = self._resident_losses, self._step_losses, engine.first_losses
         quality = loss_check.judge(*losses, engine.skipped_steps(), self._assignment.dtype)
         observed = {"attention": self._model.observed["attention"]} | engine.observed() | self._counts()
-        warnings = self._model.warnings + loss_check.warnings_of(quality.loss)
+        warnings = self._model.warnings + loss_check.warnings_of(quality.loss, self._skipped_in_priming)
         return Outcome(work=self._work, observed=observed, quality=quality, warnings=warnings)
 
     def release(self) -> None:
@@ -175,8 +181,11 @@ class TrainTrial(Trial):
         return min(self._work.grad_accum, 2)
 
     def _load(self) -> Batch:
+        started = perf_counter()
         arrays = self._dataset.batch(self._assignment.rows, self._draw)
-        return tuple(self._engine.target.upload(torch.from_numpy(each)) for each in arrays)
+        batch = tuple(self._engine.target.upload(torch.from_numpy(each)) for each in arrays)
+        self.loading_s += perf_counter() - started
+        return batch
 
     def _step(self, kind: str, micro_steps: int, mark: Mark = unmarked) -> None:
         if kind == LOADED:
