@@ -62,6 +62,15 @@ def traced_only(monkeypatch):
 
 
 @pytest.fixture
+def small_codebook_gpt(monkeypatch):
+    """shape:semantic-gpt, shrunk, in this process."""
+    from support.training import SMALL_GPT
+
+    monkeypatch.setattr("genbench.spec.plan.SEMANTIC_GPT", SMALL_GPT)
+    return "shape:semantic-gpt"
+
+
+@pytest.fixture
 def general_path(monkeypatch):
     """`compiled` as it is on a CPU that genbench has no kernels for."""
     from support.kernels import use_instructions

@@ -87,6 +87,8 @@ def test_suite_list():
         "offline",
         "quick",
         "standard",
+        "train",
+        "train-quick",
         "vocoder",
     ]
 

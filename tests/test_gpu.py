@@ -14,8 +14,9 @@ from genbench.spec.errors import Unsupported
 from genbench.targets import open_target
 from genbench.targets.ceilings import measure_ceilings
 from genbench.workloads.reference import Reference
-from support.running import ONCE, assert_refused, assignment, genbench, run_cases, strict_json
+from support.running import ONCE, assert_refused, assignment, genbench, profile_of, run_cases, strict_json
 from support.tiny import save_checkpoint
+from support.training import train
 from support.vocoders import random_vocoder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -163,3 +164,23 @@ def test_the_fused_vocoder_has_parity_under_cudnn_autotuning(tmp_path):
         "pass",
         True,
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_both_engines_train_the_codebook_gpt(small_codebook_gpt, dtype):
+    cases = train(small_codebook_gpt, target="cuda", engine="eager,compiled", dtype=dtype, grad_clip=1)
+    assert [(case.status, case.reason, case.quality.verdict) for case in cases] == [("ok", None, "pass")] * 2
+
+
+def test_a_batch_is_uploaded_without_waiting_for_the_card(gpu):
+    batch = torch.arange(4096)
+    gpu.upload(batch)
+    torch.cuda._sleep(2 * 10**9)
+    uploaded = gpu.upload(batch)
+    assert not torch.cuda.current_stream().query() and torch.equal(uploaded.cpu(), batch)
+
+
+@pytest.mark.parametrize("work", [{"workload": "train", "block_size": 64, "engine": "eager"}, {"engine": "compiled"}])
+def test_a_profile_ranks_by_device_time(llama, work):
+    profile = profile_of(model=llama, target="cuda", **work).profile
+    assert "host only" not in profile.note and all(table.operators[0].device_s > 0 for table in profile.tables)

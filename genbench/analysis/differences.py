@@ -63,11 +63,12 @@ def differing_work(reports: Sequence[Report]) -> str:
     found = [each for each in found if each[0] != "input_hash" or len(found) == 1]
     names = {case.work.model: case.model.name for report in reports for case in report.cases}
 
-    def listed(values: set[object]) -> str:
+    def listed(field: str, values: set[object]) -> str:
+        values = {value or "off" for value in values} if field == "grad_clip" else values
         words = sorted((_short(value, names.get(str(value))) for value in values), key=lambda word: (len(word), word))
         return ", ".join(words[:4]) + (", ..." if len(words) > 4 else "") or "none"
 
-    parts = [f"{field} ({' against '.join(listed(each) for each in values)})" for field, values in found]
+    parts = [f"{field} ({' against '.join(listed(field, each) for each in values)})" for field, values in found]
     return f"They differ in {'; '.join(parts)}"
 
 

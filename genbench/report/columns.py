@@ -28,7 +28,7 @@ COLUMNS = {
     "step_with_data_s": Column("with data\nms", 1e3),
     "forward_s": Column("forward\nms", 1e3),
     "train_tokens_per_s": Column("training\ntokens/s", show_interval=True),
-    "loader_overhead_s": Column("loader ms a\nmicro-step", 1e3, show_interval=True),
+    "loader_overhead_s": Column("loader adds, ms\na micro-step", 1e3, show_interval=True),
     "loader_overhead_share": Column("loader\nadds %", 100, show_interval=True),
     "loader_host_s": Column("in the loader, ms\na micro-step", 1e3),
     "e2e_s": Column("total\ns"),

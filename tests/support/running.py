@@ -93,6 +93,20 @@ def run_cases(*, trust=False, adjust_target=None, **flags):
     return surveyed.cases
 
 
+def profile_of(**flags):
+    """The profile of the one case that the flags ask for, with its files."""
+    from genbench.runner.session import Session
+    from genbench.runner.task import Task
+
+    flags = {"dtype": "float32", "profile": True} | flags
+    surveyed = survey(**flags)
+    (case,), target = surveyed.cases, surveyed.environment.target
+    task = Task(case, surveyed.runnable[case.id], plan(**flags).settings, target)
+    if task.assignment.artifact and not task.assignment.artifact.is_built:
+        _compile_here(task.assignment)
+    return Session(target, case.variant.threads, lambda event: None).profile(task.job())
+
+
 def _compile_here(assignment):
     from genbench.models.neuron_export import export
     from genbench.runner.artifacts import compile_artifact

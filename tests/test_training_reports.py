@@ -1,0 +1,99 @@
+"""Training cases in `show`, `compare`, the page and the audit. No figure here is a measurement."""
+
+import jsonschema
+import pytest
+
+import genbench
+from genbench.analysis.charts import charts, report_colours
+from genbench.analysis.comparison_text import comparison_text
+from genbench.analysis.page import comparison_page
+from genbench.analysis.tables import report_text
+from genbench.report.audit import malformations, mismatches
+from genbench.report.codec import dump_report, report_schema
+from genbench.report.context import put_in_context
+from genbench.report.metrics import compute_metrics
+from genbench.report.schema import Case, Iteration, Loss, Quality
+from genbench.spec.case import TRAINING_PASSES, ModelFacts, Variant
+from genbench.spec.errors import BadInput
+from support.fleet import machine
+from support.reports import repeat
+from support.running import plan, strict_json
+
+LOSS = Loss(first=9, lowest=5, last=5, eager_difference=None, eager_limit=None, steps=8, skipped_steps=0)
+
+
+def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
+    """1,024 tokens a step, and a repeat for each of `added`."""
+    (planned,) = plan(**{"workload": "train", "model": "shape:2x4x64", "batch_size": 2} | flags).cases
+    samples = []
+    for number, extra in enumerate(added):
+        step = step_s * 1.01 ** (number - 1)
+        times = [step, 2 * step + extra, 2.3 * step + extra]
+        samples.append(repeat(Iteration(times_s=times, passes=list(TRAINING_PASSES), loading_s=loading_s)))
+    case = Case(
+        id=planned.id,
+        model=ModelFacts(name="shape:2x4x64", random_weights=True),
+        work=planned.work.unresolved().model_copy(update={"model": "sha256:0", "input_hash": "sha256:1"}),
+        variant=Variant(engine="eager", dtype="float32", quantization="none", threads=2),
+        samples=samples,
+        observed={"step_flops": 10**11},
+        quality=Quality(verdict="pass", loss=LOSS),
+        status="ok",
+        reason=None,
+    )
+    case.metrics = compute_metrics(case)
+    return case
+
+
+@pytest.mark.parametrize(
+    ("added", "loading_s", "words"),
+    [
+        ((0.2, 0.21, 0.22), 0.2, "holds training back: it adds 21.0% ["),
+        ((-0.1, 0.0, 0.3), 0.002, "does not matter: its own calls take 0.200% of a step"),
+        ((-0.001, 0.0, 0.001), 0.3, "does not matter, since the device works meanwhile"),
+        ((-0.1, 0.0, 0.3), 0.3, "may matter"),
+        ((0.3,), 0.3, "may matter"),
+    ],
+)
+def test_words_say_whether_the_loader_matters(added, loading_s, words):
+    assert f"The loader {words}" in report_text(machine("A", trained(added=added, loading_s=loading_s)))
+
+
+def test_an_overhead_below_zero_keeps_its_interval_and_its_report_opens(tmp_path):
+    report = machine("A", trained(added=(-0.002, -0.001, 0.0)))
+    (path := tmp_path / "report.json").write_text(text := dump_report(report))
+    jsonschema.validate(strict_json(text), report_schema())
+    assert list(mismatches(genbench.load_report(path))) == []
+    assert "-1.00 [-3.48 to 1.48]" in report_text(report)
+
+
+def test_cost_and_utilization_are_of_the_resident_step():
+    report = machine("A", trained(added=(0.5, 0.5, 0.5)), price=3.6)
+    put_in_context(report)
+    metrics = report.cases[0].metrics
+    assert metrics["usd_per_billion_tokens"].value == pytest.approx(0.001 / 1024 * 1e9)
+    assert metrics["train_flops_per_s"].value == pytest.approx(1e11) and "bandwidth_utilization" not in metrics
+
+
+def test_compare_and_the_page_rank_by_the_resident_step():
+    reports = [machine("Slow", trained(2.0), price=1), machine("Quick", trained(1.0, added=(3, 3, 3)), price=4)]
+    comparison = genbench.compare(reports)
+    text, (ranking,) = comparison_text(comparison), comparison.rankings
+    assert ranking.entries[0].metrics["step_s"].value == pytest.approx(1) and "per billion tokens trained" in text
+    assert "Training: cost against speed" in comparison_page(comparison)
+    assert [chart.kind.name for chart in charts(comparison, report_colours(comparison))][0] == "train-batch"
+
+
+def test_clipping_is_other_work():
+    with pytest.raises(BadInput, match=r"grad_clip \(off against 1.0\)"):
+        genbench.compare([machine("A", trained()), machine("B", trained(grad_clip=1))])
+
+
+def test_the_audit_finds_a_pass_without_a_falling_loss_and_unnamed_passes():
+    case = trained()
+    case.quality.loss = LOSS.model_copy(update={"lowest": 9.5})
+    case.samples[1].iterations[0].passes = None
+    assert list(malformations(case)) == [
+        "repeat 2 does not name the passes of its workload",
+        "its output is said to pass, and its loss does not bear that out",
+    ]
