@@ -206,7 +206,7 @@ def test_a_block_that_the_model_cannot_take_is_unsupported(llama):
 
 
 def test_the_suite_is_the_stated_work():
-    suite = load_suite("train")
+    suite = load_suite("train").plan({})
     ((work, variant),) = ((case.work, case.variant) for case in suite.cases)
     assert (work.model.name, work.batch_size, work.block_size) == ("shape:semantic-gpt", 12, 4096)
     assert (variant.dtype, variant.engine, suite.settings.warmup, suite.settings.iterations) == (

@@ -145,7 +145,7 @@ def test_seeded_data_is_made_once_and_is_the_same_on_every_machine(tmp_path, mon
     monkeypatch.setenv("GENBENCH_CACHE", str(tmp_path))
     flat, codes = seeded.flat_recipe(16, 512), seeded.codebook_recipe(16, SMALL_GPT)
     # If these change, so must the recipe's version.
-    assert FlatDataset(flat.folder(), 6, 512).row(random.Random(0))[0].tolist() == []
-    assert codebooks(codes.folder()).row(random.Random(0))[0].tolist() == []
+    assert FlatDataset(flat.folder(), 6, 512).row(random.Random(0))[0].tolist() == [20, 27, 11, 46, 30, 1]
+    assert codebooks(codes.folder()).row(random.Random(0))[0][:3].tolist() == [57, 216, 228]
     assert flat._replace(write=None).folder() == flat.folder()
     assert sorted(each.name for each in (tmp_path / "data").iterdir()) == [flat.name, codes.name]

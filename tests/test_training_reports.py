@@ -56,19 +56,19 @@ def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
     ],
 )
 def test_words_say_whether_the_loader_matters(added, loading_s, words):
-    assert f"The loader {words}" in report_text(machine("A", trained(added=added, loading_s=loading_s)))
+    assert f"The loader {words}" in report_text(machine(trained(added=added, loading_s=loading_s)))
 
 
 def test_an_overhead_below_zero_keeps_its_interval_and_its_report_opens(tmp_path):
-    report = machine("A", trained(added=(-0.002, -0.001, 0.0)))
+    report = machine(trained(added=(-0.002, -0.001, 0.0)))
     (path := tmp_path / "report.json").write_text(text := dump_report(report))
-    jsonschema.validate(strict_json(text), report_schema())
+    jsonschema.validate(strict_json(text), strict_json(report_schema()))
     assert list(mismatches(genbench.load_report(path))) == []
     assert "-1.00 [-3.48 to 1.48]" in report_text(report)
 
 
 def test_cost_and_utilization_are_of_the_resident_step():
-    report = machine("A", trained(added=(0.5, 0.5, 0.5)), price=3.6)
+    report = machine(trained(added=(0.5, 0.5, 0.5)), price=3.6)
     put_in_context(report)
     metrics = report.cases[0].metrics
     assert metrics["usd_per_billion_tokens"].value == pytest.approx(0.001 / 1024 * 1e9)
@@ -76,17 +76,17 @@ def test_cost_and_utilization_are_of_the_resident_step():
 
 
 def test_compare_and_the_page_rank_by_the_resident_step():
-    reports = [machine("Slow", trained(2.0), price=1), machine("Quick", trained(1.0, added=(3, 3, 3)), price=4)]
+    reports = [machine(trained(2.0), price=1), machine(trained(1.0, added=(3, 3, 3)), price=4)]
     comparison = genbench.compare(reports)
     text, (ranking,) = comparison_text(comparison), comparison.rankings
     assert ranking.entries[0].metrics["step_s"].value == pytest.approx(1) and "per billion tokens trained" in text
     assert "Training: cost against speed" in comparison_page(comparison)
-    assert [chart.kind.name for chart in charts(comparison, report_colours(comparison))][0] == "train-batch"
+    assert "train-batch" in {chart.key for chart in charts(comparison, report_colours(comparison)) if chart.panels}
 
 
 def test_clipping_is_other_work():
     with pytest.raises(BadInput, match=r"grad_clip \(off against 1.0\)"):
-        genbench.compare([machine("A", trained()), machine("B", trained(grad_clip=1))])
+        genbench.compare([machine(trained()), machine(trained(grad_clip=1))])
 
 
 def test_the_audit_finds_a_pass_without_a_falling_loss_and_unnamed_passes():
