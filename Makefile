@@ -47,6 +47,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python scripts/benchmark_engines.py
 	$(BIN)/python scripts/benchmark_kernels.py
 	$(BIN)/python scripts/benchmark_vocoder.py
+	$(BIN)/python scripts/benchmark_train.py
 	$(BIN)/python scripts/benchmark_compare.py
 
 $(VENV)/.installed: pyproject.toml docker/requirements-cpu.txt

@@ -10,6 +10,8 @@ The two forms take turns, repeat by repeat.
 import argparse
 import sys
 
+from benchmarking import all_ok, judge
+
 import genbench
 from genbench.analysis.entries import ratio
 from genbench.report.schema import Case
@@ -20,16 +22,7 @@ MAX_GROWTH = 1.3 * LONGER
 
 def run(frames: int, **counts: int) -> list[Case]:
     flags = {"workload": "vocoder", "model": "shape:bigvgan-base-24khz", "engine": "eager,compiled", "warmup": 0}
-    report = genbench.run(**flags, frames=frames, progress=True, **counts)
-    for case in report.cases:
-        if case.status != "ok":
-            sys.exit(f"{case.variant.engine}: {case.reason}")
-    return report.cases
-
-
-def judge(title: str, figure: str, met: bool) -> bool:
-    print(f"{title}: {figure}: {'met' if met else 'MISSED'}")
-    return met
+    return all_ok(genbench.run(**flags, frames=frames, progress=True, **counts).cases)
 
 
 def main() -> int:
