@@ -27,6 +27,7 @@ class Card(CpuTarget):
     def pause(self, _):
         self.now += 0.01
 
+    passes = loading_s = None
     prime = reset_peak_memory = graphs_compiled = staticmethod(lambda: 0)
 
     def energy_per_token(self, rows=1):

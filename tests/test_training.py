@@ -149,6 +149,11 @@ def test_both_engines_train_from_the_same_first_loss(tmp_path, small_codebook_gp
     assert compiled.observed["layers_compiled"] == 2 and compiled.metrics["compile_s"].value > 0
 
 
+def test_a_recurrent_model_is_not_unrolled(tmp_path):
+    (case,) = train(save_checkpoint(tmp_path, "mamba"), engine="auto")
+    assert (case.status, case.variant.engine) == ("ok", "eager") and "recurrent" in case.fallbacks[0].reason
+
+
 def test_every_case_of_a_sweep_starts_from_the_checkpoint_which_stays_as_it_was(llama):
     before = (llama / "model.safetensors").read_bytes()
     first, second = train(llama, grad_accum="1,2")

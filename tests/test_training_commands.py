@@ -1,5 +1,6 @@
 """`genbench train` and --profile in real workers."""
 
+import csv
 import shutil
 
 import pytest
@@ -30,6 +31,7 @@ runs:
     files = [*trained["profile"]["files"], *text["profile"]["files"]]
     assert len(files) == 4 and sorted(each.name for each in path.parent.iterdir()) == sorted([*files, path.name])
     assert all(words in genbench(f"show {path}").stdout for words in ("The loader", "whole step: forward", "prefill"))
+    assert next(csv.DictReader(genbench(f"export {path}").stdout.splitlines()))["data"] == "tokens"
     shutil.move(tmp_path / "tokens", tmp_path / "moved")
     assert_refused(genbench(f"replay {path}"), "is not here", "--data")
 

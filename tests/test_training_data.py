@@ -123,6 +123,13 @@ def test_bad_flat_data_does_too(tmp_path, name, ids, cause):
         FlatDataset(write_ids(tmp_path / name, ids), 8, 100).fingerprint()
 
 
+@pytest.mark.parametrize(("dtype", "vocabulary"), [("<u4", 500), ("<u4", 151_936), ("<i8", 50_257)])
+def test_wider_ids_are_not_read_as_twice_as_many(tmp_path, dtype, vocabulary):
+    np.random.default_rng(0).integers(0, vocabulary, 100).astype(dtype).tofile(tmp_path / "train.bin")
+    with pytest.raises(BadInput, match=r"train\.bin seems to hold 32-bit or 64-bit ids"):
+        FlatDataset(tmp_path, 8, vocabulary).fingerprint()
+
+
 def test_a_huge_file_is_sampled_and_each_batch_is_checked_again(tmp_path, monkeypatch):
     with (tmp_path / "train.bin").open("wb") as file:
         file.truncate(2**30)
@@ -131,7 +138,7 @@ def test_a_huge_file_is_sampled_and_each_batch_is_checked_again(tmp_path, monkey
     counts, read = [], TokenFile.read
     monkeypatch.setattr(TokenFile, "read", lambda self, start, count: counts.append(count) or read(self, start, count))
     FlatDataset(tmp_path, 8, 100).fingerprint()
-    assert sum(counts) == 512 * 8192
+    assert sum(counts) == (1 + 512) * 8192
     with pytest.raises(BadInput, match="the id 65,535"):
         TokenFile.at(tmp_path / "train.bin", 100).read(2**19 - 3, 9)
 

@@ -53,10 +53,23 @@ def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
         ((-0.001, 0.0, 0.001), 0.3, "does not matter, since the device works meanwhile"),
         ((-0.1, 0.0, 0.3), 0.3, "may matter"),
         ((0.3,), 0.3, "may matter"),
+        ((0.6, 1.0, 1.4), 0.02, "may matter"),
     ],
 )
 def test_words_say_whether_the_loader_matters(added, loading_s, words):
     assert f"The loader {words}" in report_text(machine(trained(added=added, loading_s=loading_s)))
+
+
+def test_a_loader_that_stalls_now_and_then_is_not_hidden():
+    case = trained()
+    for each in case.samples:
+        each.iterations = [
+            Iteration(times_s=[1, 2 + stall, 2.3 + stall], passes=list(TRAINING_PASSES), loading_s=stall)
+            for stall in (0, 0, 10, 0, 0)
+        ]
+    case.metrics = compute_metrics(case)
+    assert [case.metrics[name].value for name in ("loader_overhead_s", "loader_host_s")] == pytest.approx([2, 2])
+    assert "The loader holds training back" in report_text(machine(case))
 
 
 def test_an_overhead_below_zero_keeps_its_interval_and_its_report_opens(tmp_path):

@@ -69,7 +69,8 @@ def differing_work(reports: Sequence[Report]) -> str:
         return ", ".join(words[:4]) + (", ..." if len(words) > 4 else "") or "none"
 
     parts = [f"{field} ({' against '.join(listed(field, each) for each in values)})" for field, values in found]
-    return f"They differ in {'; '.join(parts)}"
+    cause = ", which follows the prompts, --seed and --data" * (found[0][0] == "input_hash")
+    return f"They differ in {'; '.join(parts)}{cause}"
 
 
 def _run_facts(report: Report) -> Facts:

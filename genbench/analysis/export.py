@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from genbench.analysis.labels import data_names
 from genbench.analysis.layout import format_figure
 from genbench.report.cost import device_use
 from genbench.report.metrics import measured
@@ -22,7 +23,7 @@ Named = Sequence[tuple[Path, Report]]
 _MARKDOWN_COLUMNS = (
     *("report", "device", "model", "prompt_tokens", "new_tokens", "duration_s", "frame_rate"),
     *("codebooks", "codebook_lag", "semantic_lead", "guidance", "frames"),
-    *("block_size", "grad_accum", "grad_clip", "batch_size"),
+    *("block_size", "grad_accum", "grad_clip", "data", "batch_size"),
     *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
     *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s"),
     *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s"),
@@ -101,10 +102,12 @@ def _rows(reports: Named) -> Iterator[Row]:
             "instance_type": environment.instance_type,
             "usd_per_hour": environment.price and environment.price.usd_per_hour,
         }
+        data = data_names(report)
         for case in report.cases:
+            source = {"data": data[case.id]} if case.id in data else {}
             use = device_use(case, environment)
             devices = {"devices_used": use.used, "devices_paid_for": use.paid_for, "device_unit": use.unit}
-            yield machine | _labels(case) | devices | _figures(case)
+            yield machine | _labels(case) | source | devices | _figures(case)
 
 
 def _labels(case: Case) -> Row:

@@ -22,6 +22,11 @@ def case_labels(case: Case) -> Labels:
     }
 
 
+def data_names(report: Report) -> dict[str, str]:
+    """What each training case reads, by its id."""
+    return {planned.id: planned.work.data_name for planned in report.plan.cases if planned.work.workload == "train"}
+
+
 def distinct_labels(report: Report) -> list[Labels]:
     """Each case's labels, with enough added that different work never looks the same."""
     rows = [case_labels(case) for case in report.cases]
@@ -29,7 +34,7 @@ def distinct_labels(report: Report) -> list[Labels]:
     for case in report.cases:
         identities.setdefault(case.model.name, set()).update([case.work.model] if case.work.model else [])
     prompts = {planned.id: prompt_of(planned.work) for planned in report.plan.cases}
-    data = {planned.id: planned.work.data_name for planned in report.plan.cases if planned.work.workload == "train"}
+    data = data_names(report)
     for case, row in zip(report.cases, rows, strict=True):
         if case.work.workload == "train":
             row["data"] = data.get(case.id, "?")

@@ -30,7 +30,7 @@ def loader_lines(report: Report) -> Iterator[str]:
         figures = f"it adds {_percent(share.value)}{interval} to a step, and its own calls take {_percent(own)}"
         if share.ci95 and share.ci95[0] > _MATTERS:
             yield line(f"holds training back: {figures}", name)
-        elif own < _MATTERS:
+        elif own < _MATTERS and not (share.ci95 and share.ci95[0] > 0 and share.value > _MATTERS):
             quick[name] = own
         elif share.ci95 and share.ci95[1] < _MATTERS:
             yield line(f"does not matter, since the device works meanwhile: {figures}", name)
@@ -39,7 +39,9 @@ def loader_lines(report: Report) -> Iterator[str]:
     if quick:
         most = "at most " * (len(quick) > 1) + _percent(max(quick.values()))
         names = next(iter(quick)) if len(quick) == 1 else plural(len(quick), "case")
-        yield line(f"does not matter: its own calls take {most} of a step, so a larger overhead is noise", names)
+        yield line(
+            f"does not matter: its own calls take {most} of a step, and nothing more stands out from the noise", names
+        )
 
 
 def _percent(share: float) -> str:

@@ -17,6 +17,7 @@ ID_TYPE = np.dtype("<u2")
 # Before a run, this many windows of this many ids are looked at, spread over a folder's files.
 _WINDOWS, _WINDOW_IDS = 512, 2**13
 _FEWEST_WINDOWS_A_FILE = 3
+_IDS_TO_TELL_THE_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,23 @@ def fingerprints(files: Sequence[TokenFile]) -> list[str]:
     windows = max(_FEWEST_WINDOWS_A_FILE, _WINDOWS // len(files))
     found = []
     for file in files:
+        _refuse_wider_ids(file)
         length, digest = min(_WINDOW_IDS, file.count), hashlib.sha256(str(file.count).encode())
         gaps = max(1, min(windows - 1, file.count // length))
         for gap in range(gaps + 1):
             digest.update(file.read((file.count - length) * gap // gaps, length).astype(ID_TYPE).tobytes())
         found.append(digest.hexdigest())
     return found
+
+
+def _refuse_wider_ids(file: TokenFile) -> None:
+    """Read as uint16, every second value of those is a high half, which is next to 0 and passes for an id."""
+    ids = file.read(0, min(_WINDOW_IDS, file.count))
+    if len(ids) >= _IDS_TO_TELL_THE_WIDTH and ids[1::2].max() * 1024 < ids[::2].max():
+        raise BadInput(
+            f"{file.path} seems to hold 32-bit or 64-bit ids: read as uint16, every second one is about 0. Write it "
+            "again with `ids.astype('uint16').tofile(path)`. Ids past 65,535 wrap, which suits timing."
+        )
 
 
 def files_in(folder: Path, is_wanted: Callable[[str], object]) -> list[Path]:

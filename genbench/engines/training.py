@@ -10,6 +10,7 @@ from torch._dynamo.utils import calculate_time_spent
 from genbench.datasets.base import IGNORED
 from genbench.engines import compiled
 from genbench.engines.base import BaseEngine
+from genbench.models.traffic import may_be_recurrent
 from genbench.profiling.labels import Mark, unmarked
 from genbench.report.schema import Compilation, Observed
 from genbench.spec.base import format_bytes
@@ -137,6 +138,11 @@ class CompiledTrainer(EagerTrainer):
 
     def prepare(self, batch: Batch) -> Compilation | None:
         compiled.allow_compiling()
+        if may_be_recurrent(self.model):
+            raise Unsupported(
+                "the model keeps a state other than plain keys and values, and compiling a recurrent one unrolls it "
+                f"over every position. {compiled.REMEDY}"
+            )
         stacks = (each for each in self.model.modules() if isinstance(each, nn.ModuleList))
         self._layers = max(stacks, key=lambda stack: sum(map(torch.numel, stack.parameters())), default=nn.ModuleList())
         if not self._layers:

@@ -56,7 +56,7 @@ class Traffic:
         return counts
 
     def training_flops(self, rows: int, block: int, scored: int) -> int:
-        """With logits at `scored` positions. Attention counts its whole square, as torch and published MFUs do."""
+        """With logits at `scored` positions. Attention counts its whole square, as torch does, or a window's band."""
         pairs = sum(layer.flops_per_pair * block * min(block, layer.window or block) for layer in self.layers)
         # The backward pass takes two products for each of the forward one's.
         return 3 * rows * (2 * self.body_products * block + 2 * self.head_products * scored + pairs)
@@ -73,7 +73,7 @@ def study(model: Any) -> Traffic | str:
     """Returns the reason where the model cannot be counted."""
     config = model.config.get_text_config(decoder=True)
     if any(getattr(config, name, None) for name in _ROUTED):
-        return "which experts a step reads depends on the routing"
+        return "mixtures of experts are not counted, since what runs depends on the routing"
     if getattr(config, "kv_lora_rank", None):
         return "the model's attention is latent, and what it reads depends on the engine"
     try:
@@ -103,6 +103,15 @@ def study(model: Any) -> Traffic | str:
             for keys, values, window in zip(layout.samples[::2], layout.samples[1::2], layout.windows, strict=True)
         ],
     )
+
+
+def may_be_recurrent(model: Any) -> bool:
+    """Going by its cache, since no flag says so in every version of transformers."""
+    try:
+        _watch_one_pass(model)
+    except Exception as error:
+        return isinstance(error, Unsupported)
+    return False
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ COLUMNS = {
     "audio_s_per_s": Column("audio\ns/s"),
     "step_s": Column("step\nms", 1e3),
     "step_with_data_s": Column("with data\nms", 1e3),
-    "forward_s": Column("forward\nms", 1e3),
+    "forward_s": Column("forward, ms\na micro-step", 1e3),
     "train_tokens_per_s": Column("training\ntokens/s", show_interval=True),
     "loader_overhead_s": Column("loader adds, ms\na micro-step", 1e3, show_interval=True),
     "loader_overhead_share": Column("loader\nadds %", 100, show_interval=True),

@@ -1,4 +1,7 @@
-"""What loading fresh batches adds to a training step. A difference, so it may be zero or below."""
+"""What loading fresh batches adds to a training step. A difference, so it may be zero or below.
+
+These are means, since a median would hide a loader that stalls now and then.
+"""
 
 from statistics import fmean, median
 
@@ -13,7 +16,7 @@ OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE, HOST_S = "loader_overhead_s", "loader_ov
 def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metric]:
     added = [_added_to_a_step(repeat) for repeat in samples]
     steps = [median(times_of(each)[0] for each in repeat.iterations) for repeat in samples]
-    on_the_host = [median(each.loading_s or 0 for each in repeat.iterations) for repeat in samples]
+    on_the_host = [fmean(each.loading_s or 0 for each in repeat.iterations) for repeat in samples]
     return {
         OVERHEAD_S: mean_over_repeats([each / micro_steps for each in added]),
         OVERHEAD_SHARE: mean_over_repeats([each / step for each, step in zip(added, steps, strict=True)]),
@@ -24,4 +27,4 @@ def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metri
 def _added_to_a_step(repeat: Repeat) -> float:
     """Drift adds to the difference in one order as much as it takes from it in the other, so the two weigh the same."""
     orders = grouped(repeat.iterations, lambda each: tuple(each.passes or ()))
-    return fmean(median(loaded - resident for resident, loaded, _ in map(times_of, order)) for order in orders)
+    return fmean(fmean(loaded - resident for resident, loaded, _ in map(times_of, order)) for order in orders)

@@ -58,6 +58,8 @@ class DecodingTrial(Trial):
 
         mark("prefill")
         self._generate(steps, step_ended)
+        if steps == 1:
+            return "the prefill"
         return f"the prefill, and the first {steps - 1} of {plural(self._steps - 1, 'decode step')}"
 
     def graphs_compiled(self) -> int:
