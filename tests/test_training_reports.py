@@ -51,6 +51,8 @@ def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
         ((0.2, 0.21, 0.22), 0.2, "holds training back: it adds 21.0% ["),
         ((-0.1, 0.0, 0.3), 0.002, "does not matter: its own calls take 0.200% of a step"),
         ((-0.001, 0.0, 0.001), 0.3, "does not matter, since the device works meanwhile"),
+        ((0.029, 0.03, 0.031), 0.002, "does not matter: it adds 3.00% ["),
+        ((0.03, 0.04, 0.05), 0.002, "may matter: it adds 3.99% ["),
         ((-0.1, 0.0, 0.3), 0.3, "may matter"),
         ((0.3,), 0.3, "may matter"),
         ((0.6, 1.0, 1.4), 0.02, "may matter"),

@@ -30,10 +30,11 @@ def loader_lines(report: Report) -> Iterator[str]:
         figures = f"it adds {_percent(share.value)}{interval} to a step, and its own calls take {_percent(own)}"
         if share.ci95 and share.ci95[0] > _MATTERS:
             yield line(f"holds training back: {figures}", name)
-        elif own < _MATTERS and not (share.ci95 and share.ci95[0] > 0 and share.value > _MATTERS):
+        elif own < _MATTERS and not (share.ci95 and share.ci95[0] > 0):
             quick[name] = own
         elif share.ci95 and share.ci95[1] < _MATTERS:
-            yield line(f"does not matter, since the device works meanwhile: {figures}", name)
+            hidden = ", since the device works meanwhile" * (own >= _MATTERS)
+            yield line(f"does not matter{hidden}: {figures}", name)
         else:
             yield line(f"may matter: {figures}. Raise --repeats or --iterations to tell", name)
     if quick:
