@@ -19,7 +19,7 @@ def over_repeats(values: Sequence[float]) -> Measured:
         # Through the logs, an exact byte count would come back inexact.
         return Measured(value=values[0], ci95=(values[0], values[0]), n=count)
     mean = statistics.fmean(map(math.log, values))
-    margin = _student_t(count - 1, 0.95) * log_deviation(values) / math.sqrt(count)
+    margin = _margin_of_mean(log_deviation(values), count)
     return Measured(value=math.exp(mean), ci95=_around(math.exp(mean), margin), n=count)
 
 
@@ -28,7 +28,7 @@ def mean_over_repeats(values: Sequence[float]) -> Measured:
     count, mean = len(values), statistics.fmean(values)
     if count == 1:
         return Measured(value=mean, ci95=None, n=1)
-    margin = _student_t(count - 1, 0.95) * statistics.stdev(values) / math.sqrt(count)
+    margin = _margin_of_mean(statistics.stdev(values), count)
     return Measured(value=mean, ci95=(mean - margin, mean + margin), n=count)
 
 
@@ -69,6 +69,10 @@ def percentile(values: Sequence[float], percent: int) -> float:
     if len(values) == 1:
         return values[0]
     return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
+
+
+def _margin_of_mean(deviation: float, count: int) -> float:
+    return _student_t(count - 1, 0.95) * deviation / math.sqrt(count)
 
 
 def _squared_error(interval: Interval, count: int) -> float:

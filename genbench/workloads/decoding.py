@@ -51,7 +51,8 @@ class DecodingTrial(Trial):
         self._engine.probe(self._submit(), self._steps)
 
     def profile(self, mark: Mark) -> str:
-        steps, phases = min(self._steps, 1 + _PROFILED_STEPS), repeat("decode", min(self._steps - 1, _PROFILED_STEPS))
+        steps = min(self._steps, 1 + _PROFILED_STEPS)
+        phases = repeat("decode", steps - 1)
 
         def step_ended() -> None:
             mark(next(phases, None))

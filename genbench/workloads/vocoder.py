@@ -115,9 +115,9 @@ class VocoderTrial(Trial):
         mel = self._mel[:_PROFILED_ROWS, :, :_PROFILED_FRAMES] if self._engine.works_in_pieces else self._mel
         mark("vocode")
         self._engine(mel)
-        return "one pass" + f" over only {plural(len(mel), 'row')} of {mel.shape[2]:,} frames" * (
-            mel.shape != self._mel.shape
-        )
+        if mel.shape == self._mel.shape:
+            return "one pass"
+        return f"one pass over only {plural(len(mel), 'row')} of {mel.shape[2]:,} frames"
 
     def graphs_compiled(self) -> int:
         return self._engine.graphs_compiled()
