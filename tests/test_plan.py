@@ -171,3 +171,20 @@ def test_bad_chats(tmp_path, content, phrase):
     (tmp_path / "chat.json").write_text(content)
     with pytest.raises(BadInput, match=phrase):
         read_chat(tmp_path / "chat.json")
+
+
+@pytest.mark.parametrize(("text", "expected"), [("3%", 0.03), ("3", 0.03), ("0.5 %", 0.005)])
+def test_precision_is_a_percentage(text, expected):
+    assert plan(model=SHAPE, precision=text).settings.precision == expected
+
+
+@pytest.mark.parametrize(("text", "phrase"), [("0.03", "Write 3% or 0.03%"), ("0%", "above 0"), ("100", "below 100")])
+def test_a_precision_that_cannot_be_meant_is_refused(text, phrase):
+    with pytest.raises(BadInput, match=phrase):
+        plan(model=SHAPE, precision=text)
+
+
+def test_a_case_keeps_its_id_wherever_its_prompt_file_is(tmp_path):
+    (tmp_path / "p.txt").write_text("hello there")
+    (case,) = plan(model="a/b", prompt_file=tmp_path / "p.txt", precision="3%", keep_prompts="yes").cases
+    assert (case.id, case.work.prompt.path) == ("ddadea1a54fb", str(tmp_path / "p.txt"))

@@ -35,7 +35,7 @@ def read_chat(path: Path) -> PromptFile:
     messages = [_message(node, number) for number, node in enumerate(nodes, 1)]
     if not any(message["content"].strip() for message in messages):
         raise BadInput(f"every message in {path} is empty. {_EXAMPLE}")
-    return PromptFile("chat", path.name, json.dumps(messages, sort_keys=True), sum(node.nodes for node in nodes))
+    return PromptFile("chat", path, json.dumps(messages, sort_keys=True), sum(node.nodes for node in nodes))
 
 
 def is_canonical(content: str) -> bool:

@@ -30,14 +30,17 @@ _MOUNTS: ContextVar[tuple[str, ...]] = ContextVar("mounts", default=())
 @dataclass(frozen=True)
 class PromptFile:
     kind: Literal["file", "chat"]
-    name: str
+    path: Path
     content: str
     # A chat's keys and values, which its time to read follows.
     nodes: int = 0
 
     @cached_property
     def prompt(self) -> Prompt:
-        return Prompt(kind=self.kind, name=self.name, key=digest(self.content))
+        place = str(self.path.resolve())
+        # A pipe cannot be read again, and a report cannot hold a name that is not UTF-8.
+        path = place if self.path.is_file() and place.isprintable() else None
+        return Prompt(kind=self.kind, name=self.path.name, key=digest(self.content), path=path)
 
 
 def locate(text: str, base: Path) -> Path:
@@ -87,4 +90,4 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
 
 def read_prompt_file(path: Path) -> PromptFile:
     # Editors disagree on trailing newlines, and the work must not depend on that.
-    return PromptFile("file", path.name, read_text(path).strip())
+    return PromptFile("file", path, read_text(path).strip())

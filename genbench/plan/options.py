@@ -161,6 +161,7 @@ _COMMON_OPTIONS = (
     _setting("warmup", "N", "Untimed iterations in each repeat.", _zero_or_more),
     _setting("iterations", "N", "Timed iterations in each repeat.", values.whole_number),
     _setting("repeats", "N", "Fresh workers for each case; two or more give an interval.", values.whole_number),
+    _setting("precision", "PERCENT", "Add repeats until the interval is this narrow, such as 3%.", values.fraction),
     _setting(
         "timeout",
         "TIME",
@@ -171,6 +172,7 @@ _COMMON_OPTIONS = (
     _setting("max_time", "TIME", "End the whole run after this long.", values.seconds, "max_time_s"),
     _setting("name", "TEXT", "Names the run and its report file.", str.strip),
     _setting("keep_going", "", "Mark a model that cannot be fetched as an error; run the rest.", values.boolean),
+    _setting("keep_prompts", "", "Put the text of --chat and --prompt-file into the report.", values.boolean),
     _setting("price_per_hour", "USD", "Of this machine; by default AWS's for its instance type.", values.dollars),
     _setting("no_check", "", "Do not score text's output; `genbench verify` can later.", values.boolean),
     _setting("no_ceilings", "", "Do not measure the device's bandwidth and FLOP/s.", values.boolean),

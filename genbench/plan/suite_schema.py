@@ -21,6 +21,7 @@ _NUMBERS = {
     "LIST": ("integer", f"{_WHOLE}|{_RANGE}"),
     "N": ("integer", _WHOLE),
     "TIME": ("number", rf"{_DECIMAL}\s*([mM][sS]|[sSmMhH])?"),
+    "PERCENT": ("number", r"(\d+\.?\d*|\.\d+)\s*%?"),
     "USD": ("number", rf"\$?{_DECIMAL}"),
     "batch_size": ("integer", f"{_WHOLE}|{_RANGE}|[mM][aA][xX]"),
     "duration": ("number", rf"{_DECIMAL}\s*[sS]?|{_RANGE}"),

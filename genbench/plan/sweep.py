@@ -184,7 +184,7 @@ def _sizes(run: Values) -> list[Callable[..., Request]]:
     for model in run["model"]:
         if file and model.kind == "shape":
             raise BadInput(
-                f"{model.name} has no tokenizer to read {file.name} with. "
+                f"{model.name} has no tokenizer to read {file.path.name} with. "
                 "Name a checkpoint with --model, or set the length with --prompt-tokens instead of a file."
             )
     prompt = file.prompt if file else None
@@ -204,7 +204,7 @@ def _expand(run: Values, axes: Axes) -> Iterator[PlannedCase]:
             sequence_length=run.get("sequence_length"),
         )
         # Without the defaults, a new optional field changes no id.
-        asked = [each.model_dump(exclude_defaults=True) for each in (work, variant)]
+        asked = [each.model_dump(exclude_defaults=True, exclude={"prompt": {"path"}}) for each in (work, variant)]
         yield PlannedCase(id=digest(asked)[-12:], work=work, variant=variant)
 
 

@@ -180,6 +180,15 @@ def percent(text: str) -> float:
     return float(match[1])
 
 
+def fraction(text: str) -> float:
+    """`3%` or `3`, as 0.03."""
+    if not 0 < (number := percent(text)) < 100:
+        raise BadInput(f"{text!r} will not do. Use a percentage above 0 and below 100, such as 3%.")
+    if number < 1 and "%" not in text:
+        raise BadInput(f"{text!r} may be a fraction or a percentage. Write {number * 100:g}% or {number:g}%.")
+    return round(number / 100, 12)
+
+
 def boolean(text: str) -> bool:
     return BOOLEANS[one_of(tuple(BOOLEANS))(text)]
 

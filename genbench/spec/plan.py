@@ -43,6 +43,7 @@ class Prompt(FrozenData):
     kind: Literal["file", "chat"]
     name: str
     key: str = Field(description="Its content's key in the plan's `prompts`.")
+    path: Sensitive | None = Field(default=None, description="Its file; null for a pipe. It is no part of a case's id.")
 
 
 class _Request(FrozenData):
@@ -141,9 +142,13 @@ class Settings(Data):
     warmup: int = 1
     iterations: int = 3
     repeats: int = 3
+    precision: float | None = Field(
+        default=None, description="Repeats are added until the 95% interval is within this fraction of the figure."
+    )
     timeout_s: float = 30 * 60
     max_time_s: float | None = None
     keep_going: bool = False
+    keep_prompts: bool = Field(default=False, description="Whether the report holds the user's own text and its ids.")
     price_per_hour: float | None = Field(default=None, description="In US dollars.")
     target_prices: dict[TargetName, float] = Field(default={}, description="Each target's own, where that is null.")
     no_check: bool = False
