@@ -6,11 +6,14 @@ from statistics import fmean
 
 from genbench.report.metrics import compute_metrics, has_figures
 from genbench.report.schema import Case, Quality, TokenRows
+from genbench.spec.base import plural
 
 WINDOW = 32
 # docs/method.md has the measurements behind these.
 _LIMIT_NATS = 0.2
 _FOUR_BIT_LIMITS_NATS = {"bnb-nf4": 0.75, "bnb-fp4": 1.2, "int4": 0.8}
+_FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
+_FAULTS = {"dropped_cache": "a dropped cache", "restarted_positions": "wrong positions"}
 
 NOT_SCORED_YET = "not scored yet. Run `genbench verify` on this report"
 RANDOM_WEIGHTS = "random weights have no right output"
@@ -63,6 +66,22 @@ def awaits_check(case: Case) -> bool:
 def is_weak(case: Case) -> bool:
     """A row that is shorter than the window has fewer steps in which to show a fault."""
     return case.quality.verdict == "pass" and case.work.workload == "text" and case.work.steps < WINDOW
+
+
+def caveats(case: Case) -> list[str]:
+    """What a pass has not shown."""
+    quality = case.quality
+    if quality.verdict != "pass" or quality.worst_window_nats is None:
+        return []
+    found = [f"under {WINDOW} new tokens, the output check can miss a fault"] if is_weak(case) else []
+    if quality.blind_to:
+        faults = " or ".join(_FAULTS[each] for each in quality.blind_to)
+        found.append(f"on these random weights, the output check would not show {faults}")
+    if quality.unscored_rows:
+        found.append(f"the output check had no time for {plural(quality.unscored_rows, 'row')}")
+    if quality.engine_regret_nats is None and case.variant.quantization in _FOUR_BITS:
+        found.append("its output was held only to the unquantized model, which at 4 bits can miss a fault")
+    return found
 
 
 def failed_on_regret(case: Case) -> bool:

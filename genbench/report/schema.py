@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from genbench.spec.base import Data, Sensitive
-from genbench.spec.case import ModelFacts, Variant, Work
+from genbench.spec.case import Count, ModelFacts, Variant, Work
 from genbench.spec.plan import Plan
 
 SCHEMA_VERSION = 1
@@ -14,6 +14,7 @@ SCHEMA_VERSION = 1
 Status = Literal["pending", "ok", "oom", "unsupported", "invalid", "timeout", "error", "skipped"]
 CompileCache = Literal["cold", "cached"]
 CeilingKind = Literal["measured", "datasheet"]
+Fault = Literal["dropped_cache", "restarted_positions"]
 Observed = dict[str, JsonValue]
 TokenRows = list[list[int]]
 # The value of `observed.chat_template` where the messages went through it as they were.
@@ -155,12 +156,27 @@ class Quality(Data):
 
     verdict: Literal["pass", "fail", "unchecked"]
     reason: Sensitive | None = None
-    regret_nats: float | None = Field(default=None, description="The mean over all rows and steps.")
-    worst_window_nats: float | None = Field(default=None, description="The largest sum over 32 steps of a row, / 32.")
+    regret_nats: float | None = Field(
+        default=None,
+        description="What quantizing cost: the mean over all rows and steps, against the unquantized checkpoint. "
+        "Null for random weights, and for a checkpoint that exists only quantized.",
+    )
+    engine_regret_nats: float | None = Field(
+        default=None, description="Whether the engine is right: that mean, against the very weights that it ran on."
+    )
+    worst_window_nats: float | None = Field(
+        default=None,
+        description="The largest sum over 32 steps of a row, / 32. It is of the engine's regret, "
+        "or where that is null, of the regret against the unquantized checkpoint.",
+    )
     limit_nats: float | None = Field(default=None, description="A worst window above this fails.")
     worst_row: int | None = None
     worst_step: int | None = Field(default=None, description="Where that window starts. Both count from 0.")
     reference: str | None = Field(default=None, description="The dtype and target that the reference ran in.")
+    blind_to: list[Fault] = Field(
+        default=[], description="Faults that would have passed too, since these random weights hardly show them."
+    )
+    unscored_rows: int = Field(default=0, ge=0, description="Rows that the reference had no time for.")
     parity: Parity | None = None
     loss: Loss | None = None
 
@@ -257,7 +273,9 @@ class Ceiling(Data):
     value: float = Field(gt=0)
     kind: CeilingKind
     source: str
-    dtype: str | None = None
+    dtype: str | None = Field(
+        default=None, description="Of the arithmetic: int8, where that ran, is no variant's dtype."
+    )
     threads: int | None = None
     cores: int | None = None
 
@@ -265,6 +283,11 @@ class Ceiling(Data):
 class Price(Data):
     usd_per_hour: float = Field(gt=0)
     source: str
+    accelerators: Count | None = Field(
+        default=None,
+        description="The GPUs or Neuron chips that it covers; a case bears the share of those that it uses. "
+        "Null where a case bears all of it.",
+    )
 
 
 class Environment(Data):
