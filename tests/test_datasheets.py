@@ -23,6 +23,12 @@ from genbench.spec.prices import AWS_INSTANCES, PRICE_SOURCE, PRICES_AS_OF
         ("NVIDIA H100 PCIe", 2000, 756),
         ("NVIDIA H100 NVL", 3900, 835),
         ("NVIDIA H200", 4800, 989),
+        ("NVIDIA H200 NVL", 4800, 835),
+        ("NVIDIA B200", 7700, 2250),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1792, 503.8),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 1792, 438.9),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 1597, 500),
+        ("NVIDIA GeForce RTX 5090", 1792, 210),
         ("NVIDIA GeForce RTX 3090", 936, 71),
         ("NVIDIA GeForce RTX 4090", 1008, 165.2),
     ],
@@ -42,7 +48,8 @@ def test_each_card_gets_its_own_dense_figures(name: str, gb_per_s: float, float1
         "NVIDIA H100 80GB HBM3 MIG 3g.40gb",
         "NVIDIA GeForce RTX 4090 Laptop GPU",
         "NVIDIA GeForce RTX 3090 Ti",
-        "NVIDIA H200 NVL",
+        "NVIDIA GeForce RTX 5090 Laptop GPU",
+        "NVIDIA GB200",
         "NVIDIA GH200 480GB",
         "NVIDIA H20",
         "NVIDIA L40",
@@ -73,6 +80,19 @@ def test_neuron_figures_are_for_one_chip(kind: str) -> None:
 def test_priced_neuron_cores_agree_with_the_instance_table() -> None:
     priced = {name: instance.neuron_cores for name, instance in AWS_INSTANCES.items() if instance.neuron_cores}
     assert priced == {name: chips * CORES_PER_CHIP for name, (_, chips) in INSTANCES.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "usd", "gpus"),
+    [
+        ("g5.8xlarge", 2.448, 1),
+        ("g6.8xlarge", 2.0144, 1),
+        ("g6e.8xlarge", 4.52856, 1),
+        ("p6-b200.48xlarge", 113.9328, 8),
+    ],
+)
+def test_an_instance_has_its_listed_price_and_its_gpus(name: str, usd: float, gpus: int) -> None:
+    assert (AWS_INSTANCES[name].usd_per_hour, AWS_INSTANCES[name].gpus) == (usd, gpus)
 
 
 def test_only_gpu_families_have_gpus() -> None:

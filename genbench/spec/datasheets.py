@@ -26,6 +26,7 @@ _V100_SXM2 = Datasheet(
 )
 _A100_RATES = _rates(19.5e12, 312e12)
 _A100_SOURCE = "NVIDIA A100 datasheet, via Lightning and thundercompute.com"
+_RTX_PRO_SOURCE = "NVIDIA RTX PRO 6000 specifications, via published spec tables"
 # One chip of two cores. Some of AWS's pages say 820 GiB/s, 7% more. Its NKI guide and earlier pages say GB/s.
 _NEURON_V2 = Datasheet(820e9, _rates(47.5e12, 190e12), "AWS Neuron architecture pages and NKI architecture guide")
 
@@ -50,12 +51,26 @@ _DATASHEETS = {
     "H100 PCIe": Datasheet(2000e9, _rates(51e12, 756e12), "NVIDIA H100 datasheet, via ml-engineering"),
     "H100 NVL": Datasheet(3900e9, _rates(60e12, 835e12), "NVIDIA H100 page, via torchtitan and published spec tables"),
     "H200": Datasheet(4800e9, _rates(67e12, 989e12), "NVIDIA H200 datasheet, via ml-engineering"),
+    "H200 NVL": Datasheet(4800e9, _rates(60e12, 835e12), "NVIDIA H200 page, via published spec tables"),
+    # The 180 GB card of HGX boards. Its early figures, and those of a GB200's GPU, say 8 TB/s.
+    "B200": Datasheet(
+        7700e9, _rates(75e12, 2250e12), "NVIDIA Blackwell datasheet, via ml-engineering and published spec tables"
+    ),
+    "RTX PRO 6000 Blackwell Workstation Edition": Datasheet(1792e9, _rates(125e12, 503.8e12), _RTX_PRO_SOURCE),
+    "RTX PRO 6000 Blackwell Max-Q Workstation Edition": Datasheet(1792e9, _rates(109.7e12, 438.9e12), _RTX_PRO_SOURCE),
+    # NVIDIA gives its 16-bit rate only as a round 1 PFLOP/s, with sparsity.
+    "RTX PRO 6000 Blackwell Server Edition": Datasheet(1597e9, _rates(120e12, 500e12), _RTX_PRO_SOURCE),
     # GeForce cards reach twice these 16-bit rates only with FP16 accumulation.
     "GeForce RTX 3090": Datasheet(
         936e9, _rates(35.6e12, 71e12), "NVIDIA GA102 whitepaper, via Lightning, modula and published spec tables"
     ),
     "GeForce RTX 4090": Datasheet(
         1008e9, _rates(82.6e12, 165.2e12), "NVIDIA Ada whitepaper, via Lightning, modula and waredb.com"
+    ),
+    "GeForce RTX 5090": Datasheet(
+        1792e9,
+        _rates(104.8e12, 210e12),
+        "NVIDIA RTX 5090 specifications, via lamonoai/gpumap and published spec tables",
     ),
     "Inferentia2": _NEURON_V2,
     "Trainium1": _NEURON_V2,
