@@ -70,6 +70,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         source=source,
         facts=facts,
         identity=identity_of(source, seed),
+        seed=seed,
         vocabulary=text.vocab_size,
         quantizable_parameters=sum(each.weight.numel() for each in quantization.candidates(skeleton).values()),
         head_parameters=head.weight.numel() if type(head := skeleton.get_output_embeddings()) is torch.nn.Linear else 0,

@@ -173,7 +173,12 @@ _COMMON_OPTIONS = (
     _setting("name", "TEXT", "Names the run and its report file.", str.strip),
     _setting("keep_going", "", "Mark a model that cannot be fetched as an error; run the rest.", values.boolean),
     _setting("keep_prompts", "", "Put the text of --chat and --prompt-file into the report.", values.boolean),
-    _setting("price_per_hour", "USD", "Of this machine; by default AWS's for its instance type.", values.dollars),
+    _setting(
+        "price_per_hour",
+        "USD",
+        "Of the whole machine, with all its accelerators; by default AWS's for its instance type.",
+        values.dollars,
+    ),
     _setting("no_check", "", "Do not score text's output; `genbench verify` can later.", values.boolean),
     _setting("no_ceilings", "", "Do not measure the device's bandwidth and FLOP/s.", values.boolean),
     _setting("profile", "", "Profile an extra pass of each case; the trace goes beside the report.", values.boolean),

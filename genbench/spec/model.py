@@ -73,6 +73,8 @@ class ModelInfo(Data):
     source: ModelSource
     facts: ModelFacts
     identity: str
+    # Of random weights.
+    seed: int = 0
     vocabulary: int
     quantizable_parameters: int
     head_parameters: int = 0

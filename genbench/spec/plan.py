@@ -15,6 +15,8 @@ WORKLOADS = ("text", "audio", "vocoder", "train")
 TargetName = Literal["cpu", "cuda", "neuron"]
 TARGET_NAMES: tuple[TargetName, ...] = get_args(TargetName)
 TARGETS = ("auto", *TARGET_NAMES)
+# Where a user gave a price.
+PriceSource = Literal["flag", "suite", "genbench.run", "genbench.compare"]
 ENGINES = ("auto", "generate", "eager", "compiled", "neuron")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 QUANTIZATIONS = ("none", "bnb-int8", "bnb-nf4", "bnb-fp4", "int8", "int4")
@@ -150,6 +152,7 @@ class Settings(Data):
     keep_going: bool = False
     keep_prompts: bool = Field(default=False, description="Whether the report holds the user's own text and its ids.")
     price_per_hour: float | None = Field(default=None, description="In US dollars.")
+    price_source: PriceSource = Field(default="flag", description="Where that was given, unless target_prices has it.")
     target_prices: dict[TargetName, float] = Field(default={}, description="Each target's own, where that is null.")
     no_check: bool = False
     no_ceilings: bool = False
