@@ -9,6 +9,10 @@ class ModelUnavailable(BadInput):
     """A model could not be found, fetched or read."""
 
 
+class DeviceLost(BadInput):
+    """The host took the device away. No fault of the case's, so `resume` runs it again."""
+
+
 class CannotStart(Exception):
     """The checks before a run failed, through no fault in the request."""
 

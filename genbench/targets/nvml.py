@@ -1,5 +1,6 @@
 """What NVIDIA's management library says of one card. Any query may be refused: that gives null, with the reason."""
 
+import errno
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,8 +10,15 @@ import pynvml
 
 from genbench.report.schema import Notice, Reading, Unknown
 from genbench.spec.base import format_bytes
+from genbench.targets import presence
 from genbench.targets.energy import EnergyMeter
 
+LOST_ACCESS = (
+    'access to the GPU is lost ("Failed to initialize NVML: Unknown Error"), as happens to a container when its host '
+    "runs `systemctl daemon-reload`. Start a new container, and `genbench resume` any report there. To prevent it, "
+    "pass the GPU through CDI (`--device nvidia.com/gpu=all`), or give Docker the cgroupfs cgroup driver; on "
+    "Kubernetes, set compatWithCPUManager=true in NVIDIA's device plugin."
+)
 # The bits of nvmlClocksEventReasons that hold a busy card back. Idling and fixed clocks are not throttling.
 _THROTTLES = {
     0x04: "power cap",
@@ -44,6 +52,19 @@ def driver_version() -> str | None:
         return str(pynvml.nvmlSystemGetDriverVersion())
     except pynvml.NVMLError:
         return None
+
+
+def has_lost_access() -> bool:
+    """NVML fails to start with "Unknown Error". Where it has started already, only the kernel's refusal shows."""
+    try:
+        pynvml.nvmlInit()
+        os.close(os.open(presence.ROOT / "dev/nvidiactl", os.O_RDONLY))
+    except pynvml.NVMLError as error:
+        return bool(error.value == pynvml.NVML_ERROR_UNKNOWN)
+    except OSError as error:
+        # The device cgroup's answer. A file mode's is EACCES.
+        return error.errno == errno.EPERM
+    return False
 
 
 class Card:
