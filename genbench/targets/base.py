@@ -126,6 +126,10 @@ class Target(ABC):
         signs = (*_HOST_ALLOCATION_FAILURES, *self.allocation_failures)
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
+    def why_lost(self) -> str | None:
+        """With the remedy, if the host has taken the device away."""
+        return None
+
     def memory_guard(self) -> AbstractContextManager[None]:
         """Within it, running out of memory raises an exception and harms no other process."""
         return nullcontext()

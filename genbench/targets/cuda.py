@@ -12,7 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from genbench.report.schema import Device, Notice, Observed, Reading, Unknown
-from genbench.spec.errors import BadInput, Unsupported, summarize
+from genbench.spec.errors import BadInput, DeviceLost, Unsupported, summarize
 from genbench.targets import nvml, presence
 from genbench.targets.base import Output, Target
 from genbench.targets.compiler import WITHOUT_COMPILING, check_cxx_compiler
@@ -20,7 +20,7 @@ from genbench.targets.energy import EnergyMeter
 
 _PASS_THE_GPU = (
     "Give a container the GPU with `docker run --gpus all`, which needs NVIDIA's driver and Container Toolkit "
-    "on the host; `nvidia-smi` should list the card there."
+    "on the host; `nvidia-smi` should list the card there. On Kubernetes, try `--runtime-class cuda=nvidia`."
 )
 _NO_DEVICE = ("Found no NVIDIA driver", "No CUDA GPUs are available", "no CUDA-capable device")
 _OLD_DRIVER = ("is too old", "driver version is insufficient", "forward compatibility was attempted")
@@ -58,6 +58,8 @@ class CudaTarget(Target):
             # Only running a kernel shows that this torch has kernels for the card.
             torch.ones(1, device=self.device).add(1).item()
         except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+            if why := self.why_lost():
+                raise DeviceLost(why) from error
             raise BadInput(f"{_why_unusable(error)} {presence.CPU_INSTEAD}") from error
         self._properties = torch.cuda.get_device_properties(self.device)
         self._card = nvml.Card(str(self._properties.uuid))
@@ -148,6 +150,9 @@ class CudaTarget(Target):
 
     def energy_meter(self) -> EnergyMeter | Unknown:
         return self._card.energy_meter()
+
+    def why_lost(self) -> str | None:
+        return nvml.LOST_ACCESS if nvml.has_lost_access() else None
 
     def cache_bytes(self) -> int:
         return int(self._properties.L2_cache_size)
