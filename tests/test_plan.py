@@ -1,12 +1,9 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from genbench.plan import values
-from genbench.plan.chats import read_chat
-from genbench.plan.files import read_prompt_file
+from genbench.plan.prompt_files import read_prompt_file
 from genbench.spec.errors import BadInput
 from genbench.spec.shapes import parse_shape
 from support.running import plan
@@ -44,7 +41,7 @@ def test_lists_and_ranges(text, expected):
         ("0..8x2", "from 1 to"),
         ("1..", "not a number or a range"),
         ("1,,2", "not a number or a range"),
-        ("2,048", "write 2048"),
+        ("2,048", "Write 2048"),
         ("1.5", "not a number or a range"),
         ("1..1000000000+1", "at most 10,000"),
     ],
@@ -133,7 +130,7 @@ def test_a_bare_shape_is_a_llama():
 def test_a_prompt_file_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "prompt.txt"
     path.write_bytes(f"café{newline}two{newline}".encode(encoding))
-    assert read_prompt_file(path).content == "café\ntwo"
+    assert list(read_prompt_file(path).contents.values()) == ["café\ntwo"]
 
 
 @pytest.mark.parametrize(
@@ -151,26 +148,6 @@ def test_bad_prompt_files(tmp_path, content, phrase):
         (tmp_path / "prompt.txt").write_bytes(content)
     with pytest.raises(BadInput, match=phrase):
         read_prompt_file(tmp_path / "prompt.txt")
-
-
-def test_a_chat_may_be_wrapped_and_in_any_case(tmp_path):
-    (tmp_path / "chat.json").write_text('{"messages": [{"Role": "User", "CONTENT": "Hi"}]}')
-    assert json.loads(read_chat(tmp_path / "chat.json").content) == [{"role": "user", "content": "Hi"}]
-
-
-@pytest.mark.parametrize(
-    ("content", "phrase"),
-    [
-        ("[{", "not valid JSON"),
-        ("[]", "no list of messages"),
-        ('[{"role": "user", "content": "a"}, {"role": "user"}]', "message 2"),
-        ('[{"role": "user", "content": " "}]', "is empty"),
-    ],
-)
-def test_bad_chats(tmp_path, content, phrase):
-    (tmp_path / "chat.json").write_text(content)
-    with pytest.raises(BadInput, match=phrase):
-        read_chat(tmp_path / "chat.json")
 
 
 @pytest.mark.parametrize(("text", "expected"), [("3%", 0.03), ("3", 0.03), ("0.5 %", 0.005)])

@@ -3,9 +3,11 @@ import json
 import pytest
 
 from genbench.engines import generate
+from genbench.plan.prompt_files import read_chats
 from genbench.spec.base import digest
 from genbench.spec.errors import BadInput
-from genbench.workloads.prompts import build_prompts, builtin_prose
+from genbench.workloads.chat_templates import render_chat
+from genbench.workloads.prompts import _cut_rows, _Tokens, build_prompts, builtin_prose
 from support.running import assignment, run_cases, survey
 from support.tiny import BOS, make_tokenizer, save_checkpoint
 
@@ -89,10 +91,94 @@ def test_chats_on_other_templates(tmp_path, chat, template, text, recorded):
     assert recorded in built.observed["chat_template"]
 
 
-def test_a_template_that_refuses_the_chat_is_bad_input(tmp_path, chat):
+def test_a_template_that_refuses_the_chat_fails_only_its_own_model(tmp_path, chat, llama):
     folder = save_checkpoint(tmp_path / "model", chat_template="{{ raise_exception('roles must alternate') }}")
     with pytest.raises(BadInput, match="roles must alternate"):
         survey(model=folder, chat=chat)
+    cases = survey(model=[folder, llama], chat=chat, keep_going="yes").cases
+    assert [case.status for case in cases] == ["error", "pending"]
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"of": "mill", "at": 2}'}}]}
+PARTS = {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
+HELLO = [{"role": "user", "content": "Hi"}]
+ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
+
+
+@pytest.mark.parametrize(
+    ("saved", "template", "text", "change"),
+    [
+        ([*HELLO, CALL], "{{ " + ARGUMENTS + " | tojson }}", '{"of": "mill", "at": 2}', ""),
+        (
+            [*HELLO, CALL],
+            "{% for k, v in " + ARGUMENTS + ".items() %}{{ k }}={{ v }};{% endfor %}",
+            "of=mill;at=2;",
+            "",
+        ),
+        (
+            [*HELLO, CALL],
+            "{{ '>' + " + ARGUMENTS + " }}",
+            '>{"of": "mill", "at": 2}',
+            ", with the calls' arguments as JSON text",
+        ),
+        ([PARTS], "{{ messages[0].content }}", "a\nb", ""),
+        (
+            [PARTS, *HELLO],
+            "{% for m in messages %}{% for p in m['content'] %}({{ p.text }}){% endfor %}{% endfor %}",
+            "(a)(b)(Hi)",
+            "",
+        ),
+        (
+            {
+                "messages": HELLO,
+                "tools": [{"function": {"parameters": {"z": 1, "a": 2}, "name": "f"}, "type": "function"}],
+            },
+            {"default": "none", "tool_use": "{{ tools[0] | tojson }}"},
+            '{"type": "function", "function": {"name": "f", "description": null, "parameters": {"z": 1, "a": 2}}}',
+            "",
+        ),
+        (
+            {"messages": HELLO, "tools": [{"name": "f"}]},
+            "{{ messages[0].content }}",
+            "Hi",
+            ", which leaves out the tools",
+        ),
+        (
+            {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": False, "tokenize": True}},
+            "{{ enable_thinking }} {{ add_generation_prompt }}",
+            "False True",
+            "",
+        ),
+        ({"messages": HELLO, "continue_final_message": True}, "[{{ messages[0].content }}]", "[Hi", ""),
+    ],
+)
+def test_a_template_gets_what_vllm_gives_it(tmp_path, saved, template, text, change):
+    (tmp_path / "chat.json").write_text(json.dumps(saved))
+    (content,) = read_chats(tmp_path / "chat.json").contents.values()
+    assert render_chat("m", make_tokenizer(template), content) == (text, "the model's own" + change)
+
+
+def test_each_prompt_of_a_jsonl_runs_whole(llama, tmp_path):
+    texts = ["The tide came in.", "The birds rose over the flats, and flew west."]
+    (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in texts))
+    cases = run_cases(model=llama, engine="eager", prompt_file=tmp_path / "p.jsonl", prompt_tokens=None, batch_size=2)
+    assert [[make_tokenizer().decode(row) for row in case.prompt_token_ids] for case in cases] == [
+        [f"<s>{text}"] * 2 for text in texts
+    ]
+    assert "repeated_rows" not in [warning.code for case in cases for warning in case.warnings]
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(9, 1), (9, 3), (20, 4), (20, 64)])
+def test_the_share_of_a_plain_text_that_was_used_is_counted(length, batch_size):
+    rows, used = _cut_rows(_Tokens(list(range(1, 51)), [BOS]), length, batch_size)
+    assert used == len({token for row in rows for token in row[1:]})
+
+
+def test_a_case_records_how_much_of_its_text_it_used(llama, tmp_path):
+    (tmp_path / "p.txt").write_text(text := builtin_prose()[:900].strip())
+    observed = prompts(2, model=llama, prompt_file=tmp_path / "p.txt", prompt_tokens=11).observed
+    held = len(make_tokenizer().encode(text, add_special_tokens=False))
+    assert (observed["prompt_file_tokens_used"], observed["prompt_file_tokens"]) == (20, held)
 
 
 def test_seeded_ids_follow_the_seed_alone():

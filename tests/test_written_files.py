@@ -11,9 +11,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import genbench
 from genbench.plan import files, suites
-from genbench.plan.chats import is_canonical, read_chat
+from genbench.plan.chats import is_canonical
 from genbench.plan.options import OPTIONS
+from genbench.plan.prompt_files import read_chats
 from genbench.plan.suite_file import TOP_KEYS
 from genbench.plan.suite_schema import suite_schema
 from genbench.plan.suites import load_suite
@@ -43,6 +45,10 @@ COMMENTED_JSON = """// Mine
 \t"runs":[{"model":"a/b","batch_size":[1,2,],"quantize":"bnb-nf4","seed":3},],
 }"""
 CHAT = [{"content": "Be brief.", "role": "system"}, {"content": "Why?\n\t\x85é", "role": "user"}]
+REQUEST = {
+    "messages": [*CHAT, {"from": "gpt", "tool_calls": [{"function": {"arguments": "{}"}}]}],
+    "tools": [{"name": "f"}],
+}
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +110,7 @@ def test_json_with_comments_and_trailing_commas(written, name, encoding):
         ("mine.yaml", "runs:\n  - model: a/b\n  - seed: 1", "line 3: no model was named"),
         ("mine.yaml", "x-a: &a {sede: 1}\nruns: {<<: *a}", "line 1: 'sede' is not a key. Did you mean seed"),
         ("mine.yaml", "x-a: [&a {seed: 1}, &b {seed: 2}]\nruns:\n  <<: *a\n  <<: *b", "line 4: << is given twice"),
-        ("mine.yaml", "runs:\n  prompt_tokens: 8,192", "line 2: .* Write 8192 for one, or '8, 192' for two"),
+        ("mine.yaml", "runs:\n  prompt_tokens: 1,500", "line 2: .* Write 1500 for one, or '1, 500' for two"),
         ("mine.yaml", "runs:\n  frames: 512, 16,384", "line 2: .* Write 16384 for one"),
         ("mine.yaml", "runs:\n  model: shape:1x1x64, a/b", "line 2: .* commas do not part models"),
         ("mine.yaml", "runs:\n  threads:", "line 2: expected one value"),
@@ -129,6 +135,35 @@ def test_numbers_with_an_exponent(written):
 )
 def test_marks_within_numbers(text, numbers):
     assert OPTIONS["prompt_tokens"].read([text], Path()) == numbers
+
+
+@pytest.mark.parametrize("option", ["prompt_tokens", "new_tokens", "block_size", "frames"])
+@pytest.mark.parametrize(
+    ("text", "spellings"),
+    [
+        ("1,500", "1500 for one, or '1, 500' for two"),
+        ("1,128", "1128 for one, or '1, 128' for two"),
+        ("12,500", "12500 for one, or '12, 500' for two"),
+        ("512,1,500", "1500 for one"),
+        ("1,500,2,500", "1500 for one"),
+        ("128, 2,500", "2500 for one"),
+        ("1,500..4000+500", "1500 for one"),
+        ("128,000", r"128000 for one\."),
+        ("262,144", "262144 for one"),
+    ],
+)
+def test_a_length_that_reads_as_thousands_is_refused(option, text, spellings):
+    with pytest.raises(BadInput, match=f"Write {spellings}"):
+        OPTIONS[option].read([text], Path())
+
+
+def test_thousands_are_refused_from_python_too_but_batch_sizes_stay_a_list():
+    with pytest.raises(BadInput, match=r"prompt_tokens: .* Write 1500 for one"):
+        genbench.run(model="a/b", prompt_tokens="1,500")
+    with pytest.raises(BadInput, match="Write 1500"):
+        OPTIONS["max_length"].read(["1,500"], Path())
+    assert OPTIONS["batch_size"].read(["1,128"], Path()) == [1, 128]
+    assert OPTIONS["prompt_tokens"].read(["128,512", "32,256", "100,200"], Path()) == [128, 512, 32, 256, 100, 200]
 
 
 def test_two_merge_keys_that_do_not_clash_both_count(written):
@@ -158,57 +193,6 @@ def test_paths_on_a_containers_mounts_are_not_looked_for_here(written):
     assert train.work.data == "/mnt/x"
     with pytest.raises(BadInput, match="cannot read"):
         plan_of(path)
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("chat.json", json.dumps({"model": "a/b", "temperature": 0, "Messages": CHAT}, ensure_ascii=False)),
-        ("chat.jsonl", "\n".join(map(json.dumps, CHAT))),
-        ("chat.yaml", yaml.safe_dump(CHAT)),
-        (
-            "chat.json",
-            '[// Mine\n{"Role": " SYSTEM", "content": [{"type": "text", "text": "Be brief."}]},\n'
-            '{"role": "user", "content": "Why?\r\n\t\x85é",},]',
-        ),
-    ],
-)
-def test_every_form_of_a_chat_gives_the_same_messages(written, name, text):
-    assert read_chat(written(text, name, "utf-16")).content == json.dumps(CHAT)
-
-
-def test_a_chat_as_an_api_saves_it(written):
-    call = {"role": "assistant", "tool_calls": [{"id": "1"}]}
-    saved = [CHAT[1] | {"tool_calls": None, "name": None}, call | {"content": None, "refusal": None}]
-    path = written(json.dumps({"messages": saved, "n": 1, "presence_penalty": 0}), "chat.json")
-    assert json.loads(read_chat(path).content) == [CHAT[1], call | {"content": ""}]
-
-
-def test_one_message_is_a_chat_and_keeps_what_a_template_may_read(written):
-    message = {"content": "007", "role": "assistant", "tool_calls": [{"a": [1.5, None, True, "1"]}]}
-    assert read_chat(written(json.dumps(message), "chat.json")).content == json.dumps([message])
-
-
-@pytest.mark.parametrize(
-    ("text", "phrase"),
-    [
-        ('[\n{"role": "user", "contnet": "a"}]', "line 2: 'contnet' is not a key. Did you mean content"),
-        ('[{"role": "user", "content": "a",\n"Content": "b"}]', "line 2: content is given twice"),
-        ('[{"role": "usr", "content": "a"}]', "line 1: role: .* Did you mean user"),
-        ('{"role": "user", "content": null}', "needs a"),
-        ('{"role": "user", "content": "a", "tool_calls": {"id": 1,\n"id": 2}}', "line 2: .* given once"),
-        ('{"mesages": []}', "Did you mean messages"),
-        ('{"system": "Be brief.", "messages": []}', "'system' is not a key"),
-        ('{"messages": []}\n{"messages": []}', "several chats"),
-        ('[{"role": "user", "content": ["a", "b"]}]', "one piece of text"),
-        ('[{"role": "user", "content": "\\ud83d"}]', "half of a character"),
-        ("[{'role': 'user', 'content': 'a\\nb'}]", "double quotes"),
-        ("Why is the sea salt?", "use --prompt-file"),
-    ],
-)
-def test_a_bad_chat_names_the_file_and_the_place(written, text, phrase):
-    with pytest.raises(BadInput, match=f"chat.json.*{phrase}"):
-        read_chat(written(text, "chat.json"))
 
 
 def test_the_schema_and_the_reader_take_the_built_in_suites_and_the_manuals(written, validator):
@@ -318,19 +302,11 @@ def test_any_value_at_any_key_gives_a_plan_or_a_refusal(written, where, key, val
 
 
 @settings(max_examples=200)
-@given(st.sampled_from([*SPELLINGS, COMMENTED_JSON, json.dumps(CHAT)]), st.data())
+@given(st.sampled_from([*SPELLINGS, COMMENTED_JSON, json.dumps(CHAT), json.dumps(REQUEST)]), st.data())
 def test_any_slip_of_the_hand_gives_a_result_or_a_refusal(written, text, data):
     at, cut = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 3))
     slip = data.draw(st.text("[]{}:,\"'\\/*&#!?|>%- \t\n0x\x85\ufeff", max_size=3))
     path = written(text[:at] + slip + text[at + cut :], data.draw(st.sampled_from(["mine.yaml", "mine.json"])))
     result_or_refusal(plan_of, path)
-    if chat := result_or_refusal(read_chat, path):
-        assert is_canonical(chat.content)
-
-
-@given(st.text(min_size=1).filter(str.strip), st.booleans())
-def test_a_chats_text_is_read_as_the_json_module_reads_it(written, content, ensure_ascii):
-    messages = [{"content": content, "role": "user"}]
-    assert read_chat(written(json.dumps(messages, ensure_ascii=ensure_ascii), "chat.json")).content == json.dumps(
-        messages
-    )
+    if chat := result_or_refusal(read_chats, path):
+        assert all(map(is_canonical, chat.contents.values()))

@@ -1,89 +1,170 @@
-"""Chat files: a list of messages, in JSON, JSON Lines or YAML."""
+"""A chat, as OpenAI's API or ShareGPT writes it, to the form that vLLM gives a chat template.
+
+These are other people's formats, so a key that does not change the prompt is passed over.
+"""
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from genbench.plan import values
-from genbench.plan.files import MAX_FILE_BYTES, PromptFile
-from genbench.plan.syntax import read_documents
 from genbench.plan.tree import Node
 from genbench.spec.errors import BadInput
 
-_EXAMPLE = 'Write a JSON list such as [{"role": "user", "content": "Hello"}].'
+EXAMPLE = 'Write a JSON list such as [{"role": "user", "content": "Hello"}].'
 # Many templates drop a message of another role, and say nothing.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "model")
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "thinking")
-# The body of an API request may be saved as it is. None of these bears on the prompt.
-_REQUEST_KEYS = (
-    r"model|stream(_options)?|temperature|top_[pk]|min_p|seed|stop|n|user|ignore_eos|(top_)?logprobs"
-    r"|max_(completion_|new_)?tokens|(frequency|presence|repetition)_penalty"
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard"), "assistant"
 )
-# An API's reply, or a file for fine-tuning, has these in its messages. No template reads them.
-_UNREAD_KEYS = r"refusal|annotations|weight"
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_SWITCHES = ("add_generation_prompt", "continue_final_message")
+_TEMPLATE_KEYS = ("system", "tools", "documents", "reasoning_effort", "chat_template_kwargs", *_SWITCHES)
+_UNAPPLIED_KEYS = ("chat_template", "truncate_prompt_tokens")
 
 
-def read_chat(path: Path) -> PromptFile:
-    """The messages in one canonical form, however they were written."""
-    nodes = [item for document in read_documents(path, MAX_FILE_BYTES) for item in document.items()]
-    if len(nodes) == 1 and nodes[0].kind == "mapping" and not _is_message(nodes[0]):
-        wrapped = nodes[0].fields(["messages"], skipped=_REQUEST_KEYS)
-        nodes = wrapped["messages"].items() if wrapped else []
-    if not any(node.kind == "mapping" for node in nodes):
-        raise BadInput(f"{path} holds no list of messages. {_EXAMPLE} For plain text, use --prompt-file.")
-    messages = [_message(node, number) for number, node in enumerate(nodes, 1)]
-    if not any(message["content"].strip() for message in messages):
-        raise BadInput(f"every message in {path} is empty. {_EXAMPLE}")
-    return PromptFile("chat", path, json.dumps(messages, sort_keys=True), sum(node.nodes for node in nodes))
+def canonical_chat(messages: list[Node], request: Node | None = None) -> str:
+    """As JSON: a list of messages or, if the request tells the template more, an object with `messages`."""
+    read = [_message(node, number) for number, node in enumerate(messages, 1)]
+    fields = request.present((*_TEMPLATE_KEYS, *_UNAPPLIED_KEYS)) if request else {}
+    if (system := fields.pop("system", None)) and (content := _content(system)):
+        read.insert(0, {"content": content, "role": "system"})
+    if not _has_text(read):
+        raise messages[0].error(f"every message here is empty. {EXAMPLE}")
+    arguments = _template_arguments(fields)
+    return json.dumps({"messages": read, "arguments": arguments} if arguments else read)
+
+
+def user_chat(text: str) -> str:
+    return json.dumps([{"content": text, "role": "user"}])
+
+
+def parse_canonical(content: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The messages, and the template's other arguments. A message's content is text, or a list of its parts' texts."""
+    chat = json.loads(content)
+    return (chat["messages"], {**chat["arguments"]}) if isinstance(chat, dict) else (chat, {})
 
 
 def is_canonical(content: str) -> bool:
     """Whether a report's copy of a chat is one that a template can be given."""
     with suppress(ValueError, RecursionError, TypeError, KeyError, AttributeError):
-        texts = [(each["role"].strip(), each["content"].strip()) for each in json.loads(content)]
-        return all(role for role, _ in texts) and any(text for _, text in texts)
+        messages, _ = parse_canonical(content)
+        return all(message["role"].strip() for message in messages) and _has_text(messages)
     return False
 
 
-def _is_message(node: Node) -> bool:
-    return any(key.text.strip().lower() in ("role", "content") for key, _ in node.pairs())
+def is_message(node: Node) -> bool:
+    return bool(node.present(("role", "from", "content")))
 
 
-def _message(node: Node, number: int) -> dict[str, Any]:
-    several = {"messages": "this file holds several chats, and a case takes one. Keep one."}
-    fields = node.fields(_MESSAGE_KEYS, several, _UNREAD_KEYS) if node.kind == "mapping" else {}
-    # Templates ask whether a key is there, so a null `tool_calls` would pass for a call.
-    fields = {key: value for key, value in fields.items() if not value.is_null}
-    role, content = fields.pop("role", None), fields.pop("content", None)
-    if role is None or (content is None and "tool_calls" not in fields):
-        raise node.error(f'message {number} needs a "role" and a "content", both text. {_EXAMPLE}')
-    name = role.one()
-    try:
-        name = values.one_of(_ROLES)(name)
-    except BadInput as error:
-        raise role.error(f"role: {error}") from None
-    text = _content(content) if content else ""
-    return {key: _plain(value) for key, value in fields.items()} | {"role": name, "content": text}
-
-
-def _content(node: Node) -> str:
-    """Text, or OpenAI's list of parts if it holds one, since templates differ in how they join more."""
-    parts = node.items()
-    if len(parts) == 1 and parts[0].kind == "mapping":
-        fields = parts[0].fields(("type", "text"), {"image_url": "a chat holds text alone. Remove the image."})
-        parts = fields["text"].items() if "text" in fields else []
-    if len(parts) != 1 or parts[0].kind != "text":
-        raise node.error("a message's content must be one piece of text. Join its parts into one string.")
-    return _text(parts[0])
-
-
-def _text(node: Node) -> str:
+def checked_text(node: Node) -> str:
     try:
         node.text.encode()
     except UnicodeEncodeError:
         raise node.error("this holds half of a character, such as \\ud83d. Delete it, or add its other half.") from None
     return node.text
+
+
+def _has_text(messages: list[dict[str, Any]]) -> bool:
+    return bool("".join("".join(message["content"]) for message in messages).strip())
+
+
+def _message(node: Node, number: int) -> dict[str, Any]:
+    # Templates ask whether a key is there, so a null or empty `tool_calls` would pass for a call.
+    fields = node.present(("role", "from", "content", "value", *_MESSAGE_KEYS))
+    role, content = fields.get("role") or fields.get("from"), fields.get("content") or fields.get("value")
+    message = {key: _plain(fields[key]) for key in _MESSAGE_KEYS if key in fields and key != "tool_calls"}
+    if calls := [_tool_call(call) for call in fields["tool_calls"].items()] if "tool_calls" in fields else []:
+        message["tool_calls"] = calls
+    if role is None or (content is None and not calls):
+        raise node.error(
+            f'message {number} needs a "role" and a "content", both text. {node.misspelt(("role", "content"))}{EXAMPLE}'
+        )
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    message |= {"role": _role(role), "content": _content(content) if content else ""}
+    # Deeper keys keep their order, since templates print them.
+    return dict(sorted(message.items()))
+
+
+def _role(node: Node) -> str:
+    name = node.one()
+    try:
+        return _SHAREGPT_ROLES.get(name.strip().lower()) or values.one_of(_ROLES)(name)
+    except BadInput as error:
+        raise node.error(f"role: {error}") from None
+
+
+def _content(node: Node) -> str | list[str]:
+    texts = [_part(part) for part in node.items()]
+    return texts if len(texts) > 1 else "".join(texts)
+
+
+def _part(node: Node) -> str:
+    fields = node.present(("type", *_TEXT_PARTS))
+    kind = fields["type"].one() if "type" in fields else "text"
+    if kind not in _TEXT_PARTS:
+        raise node.error(f"this part is of type {kind}, and a chat holds text alone. Remove it.")
+    text = fields.get(kind) or fields.get("text") or node
+    if text.kind != "text" or text.is_null:
+        raise node.error('a part of a message must be text, or {"type": "text", "text": "..."}.')
+    return checked_text(text)
+
+
+def _tool_call(node: Node) -> Any:
+    """The API holds the arguments as JSON within a string, and templates take the object."""
+    call = _plain(node)
+    if function := node.present(("function",)).get("function"):
+        if function.kind != "mapping":
+            raise function.error('a call\'s function must be {"name": ..., "arguments": ...}.')
+        arguments = function.present(("arguments",)).get("arguments")
+        call["function"] = _plain(function) | {"arguments": (_decoded(arguments) if arguments else None) or {}}
+    return call
+
+
+def _template_arguments(fields: dict[str, Node]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for key, node in sorted(fields.items()):
+        if key in _UNAPPLIED_KEYS:
+            raise node.error(f"{key} would change the prompt, and genbench does not apply it. Remove it.")
+        if key == "chat_template_kwargs":
+            if node.kind != "mapping":
+                raise node.error(f'{key} must be an object, such as {{"enable_thinking": false}}.')
+            arguments |= _plain(node)
+        elif key in _SWITCHES:
+            if (switch := values.BOOLEANS.get(node.one().lower())) is None:
+                raise node.error(f"{key} must be true or false.")
+            arguments.setdefault(key, switch)
+        elif value := _tools(node) if key == "tools" else _plain(node):
+            arguments.setdefault(key, value)
+    return arguments
+
+
+def _tools(node: Node) -> list[dict[str, Any]]:
+    """Each with the keys that vLLM's server keeps, in its order."""
+    listed, tools = _decoded(node) or [], []
+    for tool in listed if isinstance(listed, list) else [listed]:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise node.error('each tool must be {"type": "function", "function": {"name": ...}}.')
+        kept = {key: function.get(key) for key in ("name", "description")}
+        kept["parameters"] = function.get("parameters", function.get("input_schema"))
+        kept |= {} if function.get("strict") is None else {"strict": function["strict"]}
+        tools.append({"type": "function", "function": kept})
+    return tools
+
+
+def _decoded(node: Node) -> Any:
+    """A value that may be JSON within a string."""
+    if node.kind != "text":
+        return _plain(node)
+    try:
+        value = json.loads(node.text.strip() or "null")
+        json.dumps(value, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise node.error(f"this string must hold JSON, and does not ({error}). Mend it.") from None
+    return value
 
 
 def _plain(node: Node) -> Any:
@@ -92,12 +173,12 @@ def _plain(node: Node) -> Any:
         for key, value in node.pairs():
             if key.kind != "text" or key.text in found or (key.text == "<<" and not key.quoted):
                 raise key.error("each key here must be a name, given once. Write the keys out in full.")
-            found[_text(key)] = _plain(value)
+            found[checked_text(key)] = _plain(value)
         return found
     if node.kind == "list":
         return [_plain(child) for child in node.children]
     if node.is_null:
         return None
     with suppress(ValueError):
-        return _text(node) if node.quoted else json.loads(node.text)
+        return checked_text(node) if node.quoted else json.loads(node.text)
     return node.text

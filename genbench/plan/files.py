@@ -7,11 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
-from genbench.spec.base import digest
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import Prompt
 
@@ -29,18 +26,14 @@ _MOUNTS: ContextVar[tuple[str, ...]] = ContextVar("mounts", default=())
 
 @dataclass(frozen=True)
 class PromptFile:
-    kind: Literal["file", "chat"]
-    path: Path
-    content: str
-    # A chat's keys and values, which its time to read follows.
-    nodes: int = 0
-
-    @cached_property
-    def prompt(self) -> Prompt:
-        place = str(self.path.resolve())
-        # A pipe cannot be read again, and a report cannot hold a name that is not UTF-8.
-        path = place if self.path.is_file() and place.isprintable() else None
-        return Prompt(kind=self.kind, name=self.path.name, key=digest(self.content), path=path)
+    name: str
+    prompts: list[Prompt]
+    # By each prompt's key.
+    contents: dict[str, str]
+    # One text to cut prompts from, where any other prompt has a length of its own.
+    is_plain_text: bool
+    # Its keys and values, which its time to read follows.
+    nodes: int
 
 
 def locate(text: str, base: Path) -> Path:
@@ -86,8 +79,3 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     if not text.strip():
         raise BadInput(f"{path} is empty. Put the text in it, or name another file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_prompt_file(path: Path) -> PromptFile:
-    # Editors disagree on trailing newlines, and the work must not depend on that.
-    return PromptFile("file", path, read_text(path).strip())

@@ -27,6 +27,7 @@ class Option:
     # The field of `Settings` that it fills, if it holds for the whole run.
     setting: str | None = None
     choices: tuple[str, ...] = ()
+    split: Callable[[str], list[str]] = values.listed
 
     @property
     def flag(self) -> str:
@@ -43,7 +44,7 @@ class Option:
         if not self.many:
             return parse(texts[-1])
         if self.form == "sweep":
-            texts = [item for text in texts for item in values.listed(text)]
+            texts = [item for text in texts for item in self.split(text)]
         found: list[Any] = []
         for text in dict.fromkeys(texts):
             parsed = parse(text)
@@ -57,8 +58,17 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _file(name: str, help: str, read: Callable[[Path], files.PromptFile]) -> Option:
-    return Option(name, "FILE", help, lambda text, base: read(files.locate(text, base)), takes_base=True)
+def _file(name: str, help: str) -> Option:
+    def read(text: str, base: Path) -> files.PromptFile:
+        from genbench.plan.prompt_files import read_chats, read_prompt_file  # PyYAML would slow --help.
+
+        return (read_chats if name == "chat" else read_prompt_file)(files.locate(text, base))
+
+    return Option(name, "FILE", help, read, takes_base=True)
+
+
+def _tokens(name: str, help: str, default: int) -> Option:
+    return Option(name, "LIST", help, values.number_or_range, "sweep", default, split=values.listed_lengths)
 
 
 def _choices(name: str, help: str, choices: tuple[str, ...], default: str | None) -> Option:
@@ -74,12 +84,6 @@ def _setting(name: str, metavar: str, help: str, parse: Callable[[str], Any], fi
 
 
 _zero_or_more = partial(values.whole_number, least=0)
-
-
-def _chat(path: Path) -> files.PromptFile:
-    from genbench.plan.chats import read_chat  # PyYAML would slow --help.
-
-    return read_chat(path)
 
 
 def _wav(text: str, base: Path) -> str:
@@ -117,13 +121,13 @@ _WORK_OPTIONS = (
         takes_base=True,
     ),
     Option("random_weights", "", "Use the model's config with seeded weights.", values.boolean, "switch", False),
-    Option("prompt_tokens", "LIST", "Tokens in each prompt.", values.number_or_range, "sweep", 128),
-    Option("new_tokens", "LIST", "Tokens to generate in each row.", values.number_or_range, "sweep", 64),
+    _tokens("prompt_tokens", "Tokens in each prompt.", 128),
+    _tokens("new_tokens", "Tokens to generate in each row.", 64),
     Option("duration", "LIST", "Seconds of audio in each stream.", values.durations, "sweep", 4),
-    Option("frames", "LIST", "Mel frames in each row, for a vocoder.", values.number_or_range, "sweep", 256),
+    _tokens("frames", "Mel frames in each row, for a vocoder.", 256),
     Option("batch_size", "LIST", "Rows at once; max finds the most that fit.", values.batch_sizes, "sweep", 1),
-    _file("prompt_file", "Cut prompts from this text, not the built-in prose.", files.read_prompt_file),
-    _file("chat", "A list of messages in JSON or YAML, sent through the model's chat template.", _chat),
+    _file("prompt_file", "A text to cut prompts from, or a JSONL of prompts, each of which is a case."),
+    _file("chat", "Messages in JSON or YAML for the model's chat template; each chat in it is a case."),
     Option("inc_length", "N", "Run prompts of N, 2N, ... tokens, each with N new ones.", values.whole_number),
     Option("max_length", "N", "The longest prompt plus output for --inc-length.", values.whole_number),
     Option("frame_rate", "N", "Audio frames a second.", values.amount, default=25),
@@ -138,7 +142,7 @@ _WORK_OPTIONS = (
         default=3,
     ),
     Option("wav", "FILE", "Render this to listen to, in place of a sweep.", _wav, takes_base=True, setting="wav"),
-    Option("block_size", "LIST", "Tokens in each training row.", values.number_or_range, "sweep", 512),
+    _tokens("block_size", "Tokens in each training row.", 512),
     Option("grad_accum", "LIST", "Micro-batches in each optimizer step.", values.number_or_range, "sweep", 1),
     Option("grad_clip", "X", "Clip the gradients to this norm; by default they are not.", values.amount_or_off),
     Option("data", "DIR", "A folder of uint16 token files; by default, seeded ones.", values.folder, takes_base=True),

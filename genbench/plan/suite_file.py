@@ -160,7 +160,7 @@ class _Reader:
     def _counted(self, value: object) -> object:
         self._listed += len(value) if isinstance(value, list) else 0
         if isinstance(value, PromptFile):
-            self._prompt_characters += len(value.content)
+            self._prompt_characters += sum(map(len, value.contents.values()))
             self._chat_nodes += value.nodes
         if self._chat_nodes > MAX_NODES:
             raise BadInput(f"the suite's chats pass the limit of {MAX_NODES:,} keys and values in all. Use fewer.")
@@ -168,8 +168,8 @@ class _Reader:
             raise BadInput(f"the suite's lists pass the limit of {MAX_LISTED_VALUES:,} values in all. Sweep fewer.")
         if self._prompt_characters > MAX_PROMPT_CHARACTERS:
             raise BadInput(
-                f"the suite's prompts and chats pass the limit of {MAX_PROMPT_CHARACTERS // 2**20} MiB in all, "
-                "and the report would hold them. Use shorter files."
+                f"the suite's prompts and chats pass the limit of {MAX_PROMPT_CHARACTERS // 2**20} MiB in all. "
+                "Use shorter files."
             )
         return value
 

@@ -21,6 +21,7 @@ from genbench.spec.plan import (
     ModelRef,
     Plan,
     PlannedCase,
+    Prompt,
     Request,
     Settings,
     TargetName,
@@ -32,12 +33,10 @@ from genbench.spec.plan import (
 
 Axes = tuple[Sequence[Any], ...]
 
+_LENGTHS = ("prompt_tokens", "inc_length", "max_length")
 # Pairs of options that decide the same thing.
 _RIVALS = (
-    ("chat", "prompt_file"),
-    ("chat", "prompt_tokens"),
-    ("chat", "inc_length"),
-    ("chat", "max_length"),
+    *product(("chat",), ("prompt_file", *_LENGTHS)),
     *product(("inc_length", "max_length"), ("prompt_tokens", "new_tokens")),
 )
 _RIVALS_OF = {name: {each for pair in _RIVALS if name in pair for each in pair} - {name} for name in chain(*_RIVALS)}
@@ -67,6 +66,8 @@ def layered(workload: str, *layers: Values) -> Values:
     for layer in layers:
         over = {name: value for name, value in layer.items() if name in own or OPTIONS[name].setting}
         displaced = {rival for name in over.keys() & _RIVALS_OF if over[name] is not None for rival in _RIVALS_OF[name]}
+        if (file := over.get("prompt_file")) and not file.is_plain_text:
+            displaced |= {*_LENGTHS}
         # A source belongs to its folder.
         displaced |= {"source_model"} if "model" in over and "model" in found else set()
         found = {name: value for name, value in found.items() if name not in displaced} | over
@@ -97,7 +98,7 @@ def plan_sweeps(name: str, sweeps: Iterable[Sweep], columns: list[str] | None = 
     prompts: dict[str, str] = {}
     for sweep, axes in counted:
         if file := sweep.values.get("chat") or sweep.values.get("prompt_file"):
-            prompts[file.prompt.key] = file.content
+            prompts |= file.contents
         for case in _expand(sweep.values, axes):
             cases[case.id] = case
             targets.setdefault(case.id, set()).update(sweep.targets)
@@ -184,11 +185,16 @@ def _sizes(run: Values) -> list[Callable[..., Request]]:
     for model in run["model"]:
         if file and model.kind == "shape":
             raise BadInput(
-                f"{model.name} has no tokenizer to read {file.path.name} with. "
+                f"{model.name} has no tokenizer to read {file.name} with. "
                 "Name a checkpoint with --model, or set the length with --prompt-tokens instead of a file."
             )
-    prompt = file.prompt if file else None
-    return [partial(TextRequest, prompt_tokens=p, new_tokens=n, prompt=prompt) for p, n in _lengths(run)]
+    cut_to = next((name for name in _LENGTHS if name in run), None)
+    if file and cut_to and any(prompt.kind == "chat" for prompt in file.prompts):
+        raise BadInput(f"{file.name} holds a chat, which decides its own tokens. Drop {flag_of(cut_to)}.")
+    lengths = _lengths(run, runs_whole=bool(file and not file.is_plain_text and not cut_to))
+    own: Sequence[Prompt | None] = file.prompts if file else [None]
+    _check_size(len(own) * len(lengths))
+    return [partial(TextRequest, prompt_tokens=p, new_tokens=n, prompt=each) for each in own for p, n in lengths]
 
 
 def _expand(run: Values, axes: Axes) -> Iterator[PlannedCase]:
@@ -220,11 +226,11 @@ def _with_source(models: list[ModelRef], source: ModelRef) -> list[ModelRef]:
     return [model.model_copy(update={"source_model": source}) if model in compiled else model for model in models]
 
 
-def _lengths(run: Values) -> list[tuple[int | None, int]]:
+def _lengths(run: Values, *, runs_whole: bool) -> list[tuple[int | None, int]]:
     """Pairs of prompt tokens and new tokens."""
     step, longest = run.get("inc_length"), run.get("max_length")
     if step is None and longest is None:
-        prompts = [None] if "chat" in run else _value(run, "prompt_tokens")
+        prompts = [None] if runs_whole else _value(run, "prompt_tokens")
         outputs = _value(run, "new_tokens")
         _check_size(len(prompts) * len(outputs))
         return list(product(prompts, outputs))

@@ -10,6 +10,8 @@ from genbench.plan.files import read_text
 from genbench.plan.tree import NO_BREAK_SPACE, TOO_DEEP, Builder, Node
 from genbench.spec.errors import BadInput
 
+JSON_LINES = (".jsonl", ".ndjson")
+
 _GAP = re.compile(r"(?:\s++|(?://|#)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _TOKEN = re.compile(r'[][{}:,]|"(?:[^"\\]++|\\.)*+"|(?:-?[0-9][-+.0-9eE]*+|true|false|null)\b', re.DOTALL)
 _DECODER = json.JSONDecoder(strict=False)
@@ -29,10 +31,13 @@ class _NotJson(BadInput):
 
 
 def read_documents(path: Path, most_bytes: int) -> list[Node]:
+    return parse_documents(path, read_text(path, most_bytes), most_bytes)
+
+
+def parse_documents(path: Path, text: str, most_bytes: int) -> list[Node]:
     """Those that are not empty. There are several in JSON Lines, and in YAML that is parted by `---`."""
-    text = read_text(path, most_bytes)
     builder = Builder(path, most_bytes)
-    if text.startswith(("{", "["), _after_gap(text, 0)):
+    if path.suffix.lower() in JSON_LINES or text.startswith(("{", "["), _after_gap(text, 0)):
         # YAML is nearly a superset, but it reads some of JSON's strings differently.
         try:
             _read_json(text, builder)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -66,7 +67,12 @@ class Node:
         return zip(self.children[::2], self.children[1::2], strict=True)
 
     def fields(
-        self, known: Collection[str], misplaced: Mapping[str, str] | None = None, skipped: str = ""
+        self,
+        known: Collection[str],
+        misplaced: Mapping[str, str] | None = None,
+        skipped: str = "",
+        *,
+        others_allowed: bool = False,
     ) -> dict[str, "Node"]:
         """A mapping's values, by their keys as `known` spells them.
 
@@ -88,19 +94,33 @@ class Node:
                 # As in YAML, the first to be merged wins, and the mapping's own keys win over all.
                 brought: dict[str, Node] = {}
                 for source in value.items():
-                    brought = source.fields(known, misplaced, skipped) | brought
+                    brought = source.fields(known, misplaced, skipped, others_allowed=others_allowed) | brought
                 # YAML's readers disagree on which of two merge keys wins.
                 if both := [name for name in brought if merged.get(name, brought[name]) is not brought[name]]:
                     raise key.error(
                         f"<< is given twice, and both give {both[0]}. Write `<<: [*a, *b]`, in which the first wins."
                     )
                 merged |= brought
+            elif others_allowed and _letters(key.text) not in _by_letters(tuple(known)):
+                continue
             elif not (skipped and re.fullmatch(skipped, key.text, re.IGNORECASE)):
                 name = _name(key, known, misplaced or {})
                 if name in found:
                     raise key.error(f"{name} is given twice, here and on line {lines[name]}. Keep one.")
                 found[name], lines[name] = value, key.line
         return merged | found
+
+    def present(self, known: Collection[str]) -> dict[str, "Node"]:
+        """For another program's format: those of the known keys that have a value, whatever else is here."""
+        fields = self.fields(known, others_allowed=True) if self.kind == "mapping" else {}
+        return {key: value for key, value in fields.items() if not value.is_null}
+
+    def misspelt(self, needed: Collection[str]) -> str:
+        """A sentence on a key here that is nearly a needed one, if there is such a key."""
+        for key, _ in self.pairs() if self.kind == "mapping" else ():
+            if key.text.lower() not in needed and (close := get_close_matches(key.text.lower(), needed, 1, 0.75)):
+                return f"It has {key.text!r}. Did you mean {close[0]}? "
+        return ""
 
 
 class Builder:

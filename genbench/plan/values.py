@@ -24,8 +24,8 @@ _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|[smh]?)")
 _EXPONENT = re.compile(r"[0-9]{1,10}(?:\.[0-9]{0,17})?[eE][-+]?[0-9]{1,2}")
 HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _UNDERSCORED = re.compile(r"[1-9][0-9]{0,2}(?:_[0-9]{3}){1,3}")
-# The powers of two whose thousands mark leaves two plausible numbers. 4,096 is caught by its zero.
-_THOUSANDS = re.compile(r"(?<!\S)(?:8,192|16,384|32,768|65,536|262,144|524,288)(?=,?(?:\s|$))")
+# The ends of a number with a thousands mark, as they would stand in a list.
+_MARKED = re.compile(r"(?<![0-9.+xX])(?=([1-9][0-9]{0,2}),([0-9]{3})(?![0-9]))")
 # Names from elsewhere, which likeness would miss or mislead on: the nearest to gpu is cpu.
 _MEANT = {
     **dict.fromkeys(("gpu", "nvidia"), "cuda"),
@@ -34,7 +34,6 @@ _MEANT = {
     **dict.fromkeys(("fp32", "f32", "float"), "float32"),
     **dict.fromkeys(("max_tokens", "output_tokens", "output_length", "output_len"), "new_tokens"),
     **dict.fromkeys(("input_tokens", "input_length", "input_len", "prompt_length"), "prompt_tokens"),
-    "human": "user",
 }
 
 
@@ -68,10 +67,35 @@ def valid_unicode(text: str) -> str:
 
 
 def listed(text: str) -> list[str]:
-    if match := _THOUSANDS.search(text):
-        one, two = match[0].replace(",", ""), match[0].replace(",", ", ")
-        raise BadInput(f"{match[0]!r} may be one number or two. Write {one} for one, or '{two}' for two.")
+    return _listed(text, _is_power_of_two_marked)
+
+
+def listed_lengths(text: str) -> list[str]:
+    """Counts of tokens run into thousands, where batch sizes and threads seldom do."""
+    return _listed(text, _reads_as_thousands)
+
+
+def _listed(text: str, is_one_number: Callable[[int, str], bool]) -> list[str]:
+    for word in text.split():
+        # 4,8,192 is a list, since no number is marked like that. 512,1,500 and 1,500,2,500 are not, since they fall.
+        numbers = [float(each) for each in re.findall(r"(?<![0-9+xX])[0-9]+", word)]
+        if word.strip(",").count(",") > 1 and numbers == sorted(numbers):
+            continue
+        for first, second in _MARKED.findall(word):
+            if is_one_number(int(first), second):
+                as_two = f", or '{first}, {int(second)}' for two" if int(second) else ""
+                raise BadInput(f"'{first},{second}' may be one number or two. Write {first}{second} for one{as_two}.")
     return [item.strip() for item in text.split(",")]
+
+
+def _is_power_of_two_marked(first: int, second: str) -> bool:
+    return second[0] == "0" or int(f"{first}{second}").bit_count() == 1
+
+
+def _reads_as_thousands(first: int, second: str) -> bool:
+    """1,500 and 12,500 do. 32,128 and 100,500 are the lists that they look like."""
+    are_powers_of_two = first.bit_count() == int(second).bit_count() == 1
+    return _is_power_of_two_marked(first, second) or first < 10 or (first < 100 and not are_powers_of_two)
 
 
 def _in_full(text: str) -> str:
@@ -85,6 +109,8 @@ def _in_full(text: str) -> str:
 def whole_number(text: str, least: int = 1, most: int = MAX_NUMBER) -> int:
     # A script may write 8 as 8.0. But 1.000 is a thousand in much of the world.
     match = re.fullmatch(r"([0-9]{1,10})(?:\.00?)?", _in_full(text))
+    if re.fullmatch(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+", text.strip()):
+        raise BadInput(f"{text!r} has a comma, and this takes one number. Write {text.strip().replace(',', '')}.")
     if not match or not least <= int(match[1]) <= most:
         raise BadInput(f"{text!r} will not do. Use a whole number from {least} to {most:,}.")
     return int(match[1])

@@ -17,6 +17,7 @@ TARGET_NAMES: tuple[TargetName, ...] = get_args(TargetName)
 TARGETS = ("auto", *TARGET_NAMES)
 # Where a user gave a price.
 PriceSource = Literal["flag", "suite", "genbench.run", "genbench.compare"]
+PromptKind = Literal["file", "chat"]
 ENGINES = ("auto", "generate", "eager", "compiled", "neuron")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 QUANTIZATIONS = ("none", "bnb-int8", "bnb-nf4", "bnb-fp4", "int8", "int4")
@@ -42,7 +43,7 @@ class ModelRef(FrozenData):
 class Prompt(FrozenData):
     """A user's own prompt."""
 
-    kind: Literal["file", "chat"]
+    kind: PromptKind
     name: str
     key: str = Field(description="Its content's key in the plan's `prompts`.")
     path: Sensitive | None = Field(default=None, description="Its file; null for a pipe. It is no part of a case's id.")
@@ -61,7 +62,7 @@ class _Request(FrozenData):
 
 class TextRequest(_Request):
     workload: Literal["text"] = "text"
-    prompt_tokens: int | None = Field(description="Null where a chat template decides it.")
+    prompt_tokens: int | None = Field(description="Null for a chat, or a prompt that runs whole.")
     new_tokens: int
     prompt: Prompt | None = Field(description="Null for the built-in prose, or seeded ids on random weights.")
 

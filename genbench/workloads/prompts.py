@@ -1,30 +1,25 @@
 """Prompts of an exact length, as token ids. They never depend on the target or the variant."""
 
-import json
 import math
 import random
-import re
 from dataclasses import dataclass, field
-from datetime import date
 from functools import lru_cache
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import transformers
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from genbench.report.schema import OWN_CHAT_TEMPLATE, Observed
+from genbench.report.schema import Observed
 from genbench.spec.errors import BadInput, ModelUnavailable, summarize
 from genbench.spec.model import Assignment
 from genbench.spec.plan import MAX_PROMPT_IDS
 from genbench.targets.cgroup import read_system_file
+from genbench.workloads.chat_templates import join_plainly, render_chat
 
 _VOCABULARY_FILES = ("tokenizer*.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
-# Some chat templates write today's date into the prompt, which would make each day's work differ.
-_TEMPLATE_DATE = date(2025, 1, 1)
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -59,14 +54,16 @@ def build_prompts(assignment: Assignment, batch_size: int) -> Prompts:
     if length is None:
         check_size(batch_size, len(tokens.body))
         rows = [tokens.prefix + tokens.body] * batch_size
-        observed["chat_template"] = tokens.chat_template
+        observed |= {"chat_template": tokens.chat_template} if kind == "chat" else {"prompt_source": "whole prompt"}
     elif (available := len(tokens.prefix) + len(tokens.body)) < length:
         raise BadInput(
             f"{prompt.name if prompt else 'the built-in prose'} gives {available:,} tokens for {model.facts.name}, "
             f"and the prompt needs {length:,}. Use a longer --prompt-file, or fewer --prompt-tokens."
         )
     else:
-        rows = _cut_rows(tokens, length, batch_size)
+        rows, used = _cut_rows(tokens, length, batch_size)
+        if prompt:
+            observed |= {"prompt_file_tokens": len(tokens.body), "prompt_file_tokens_used": used}
     if (largest := max(map(max, rows))) >= model.vocabulary:
         raise ModelUnavailable(
             f"the tokenizer of {model.facts.name} gives id {largest}, past the model's vocabulary of "
@@ -93,8 +90,11 @@ def seeded_row(key: str, length: int, vocabulary: int) -> list[int]:
     return [int(draw() * vocabulary) for _ in range(length)]
 
 
-def _cut_rows(tokens: _Tokens, length: int, batch_size: int) -> list[list[int]]:
-    """Row 0 starts the text, and the others spread evenly over it. They wrap round only if they must."""
+def _cut_rows(tokens: _Tokens, length: int, batch_size: int) -> tuple[list[list[int]], int]:
+    """The rows, and how many of the text's tokens are in any of them.
+
+    Row 0 starts the text, and the others spread evenly over it. They wrap round only if they must.
+    """
     prefix = tokens.prefix[:length]
     needed = length - len(prefix)
     starts = len(tokens.body) - needed + 1
@@ -105,8 +105,9 @@ def _cut_rows(tokens: _Tokens, length: int, batch_size: int) -> list[list[int]]:
     while math.gcd(stride, starts) > 1:
         stride += 1
     looped = tokens.body + tokens.body[:needed]
-    offsets = (row * stride % starts for row in range(batch_size))
-    return [prefix + looped[offset : offset + needed] for offset in offsets]
+    offsets = [row * stride % starts for row in range(batch_size)]
+    used = sum(min(needed, end - start) for start, end in pairwise([*sorted(offsets), len(tokens.body)]))
+    return [prefix + looped[offset : offset + needed] for offset in offsets], used
 
 
 @lru_cache(maxsize=4)
@@ -114,12 +115,11 @@ def _tokenize(name: str, folder: str, trust_remote_code: bool, is_chat: bool, co
     # Only the ids are cached: a tokenizer left in memory would count as the model's.
     tokenizer = _load_tokenizer(name, folder, trust_remote_code)
     if is_chat:
-        messages = json.loads(content)
         if tokenizer.chat_template:
             # The template writes its own BOS.
-            rendered, how = _render_chat(name, tokenizer, messages)
+            rendered, how = render_chat(name, tokenizer, content)
             return _Tokens(tokenizer.encode(rendered, add_special_tokens=False), chat_template=how)
-        content = "\n\n".join(message["content"] for message in messages)
+        content = join_plainly(content)
     # A "<s>" in the text is text, not a second BOS.
     body = tokenizer.encode(content, add_special_tokens=False, split_special_tokens=True)
     if not body:
@@ -143,22 +143,3 @@ def _load_tokenizer(name: str, folder: str, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error):
             remedy = "It needs Python code of its own: read that, then add --trust-remote-code."
         raise ModelUnavailable(f"the tokenizer of {name} does not load ({summarize(error, 160)}). {remedy}") from error
-
-
-def _render_chat(name: str, tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, str]:
-    """The prompt's text, and how it was made."""
-    attempts = [(messages, OWN_CHAT_TEMPLATE)]
-    if [message["role"] for message in messages[:2]] == ["system", "user"]:
-        # Gemma's and early Mistral's templates have no system role.
-        merged = messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-        attempts.append(([merged, *messages[2:]], "the model's own, with the system message put into the user's"))
-    template = _TODAY.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
-    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-    for attempt, how in attempts:
-        try:
-            return str(tokenizer.apply_chat_template(attempt, **options)), how
-        except (TemplateError, ValueError, TypeError) as error:
-            refusal = summarize(error, 160)
-    raise BadInput(
-        f"the chat template of {name} refuses these messages ({refusal}). Change their roles or order to suit it."
-    )
