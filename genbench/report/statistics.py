@@ -2,16 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from genbench.report.schema import Measured
 
 Interval = tuple[float, float]
 
+# The most repeats that genbench adds or suggests.
+MOST_REPEATS = 1000
+# A normal value is under this 4 times in 5.
+_Z_80 = 0.84
 
-def over_repeats(values: Sequence[float]) -> Measured:
-    """The geometric mean, with Student's t interval on the logs."""
+
+def over_repeats(values: Sequence[float], *, sequential: bool = False) -> Measured:
+    """The geometric mean, with Student's t interval on the logs. `sequential` if their spread chose their count."""
     count = len(values)
     if count == 1:
         return Measured(value=values[0], ci95=None, n=1)
@@ -19,16 +25,16 @@ def over_repeats(values: Sequence[float]) -> Measured:
         # Through the logs, an exact byte count would come back inexact.
         return Measured(value=values[0], ci95=(values[0], values[0]), n=count)
     mean = statistics.fmean(map(math.log, values))
-    margin = _margin_of_mean(log_deviation(values), count)
+    margin = _margin_of_mean(log_deviation(values), count, sequential)
     return Measured(value=math.exp(mean), ci95=_around(math.exp(mean), margin), n=count)
 
 
-def mean_over_repeats(values: Sequence[float]) -> Measured:
+def mean_over_repeats(values: Sequence[float], *, sequential: bool = False) -> Measured:
     """For a figure that may be zero or below: the arithmetic mean, with Student's t interval."""
     count, mean = len(values), statistics.fmean(values)
     if count == 1:
         return Measured(value=mean, ci95=None, n=1)
-    margin = _margin_of_mean(statistics.stdev(values), count)
+    margin = _margin_of_mean(statistics.stdev(values), count, sequential)
     return Measured(value=mean, ci95=(mean - margin, mean + margin), n=count)
 
 
@@ -36,15 +42,31 @@ def ratio_interval(candidate: Measured, baseline: Measured, confidence: float = 
     """Welch's interval on the logs, for candidate over baseline. None unless both have an interval."""
     if candidate.ci95 is None or baseline.ci95 is None:
         return None
-    sides = [
-        (_squared_error(ends, n), n - 1) for ends, n in ((candidate.ci95, candidate.n), (baseline.ci95, baseline.n))
-    ]
-    ratio, total = candidate.value / baseline.value, sum(error for error, _ in sides)
-    if total == 0:
-        return ratio, ratio
-    # The cap binds only where the repeats differ. Without it, 2 against 10 name a false winner 1 time in 10.
-    freedom = min(1 / sum((error / total) ** 2 / own for error, own in sides), 2 * min(own for _, own in sides))
-    return _around(ratio, _student_t(freedom, confidence) * math.sqrt(total))
+    error, freedom = _welch([(_variance(each), each.n) for each in (candidate, baseline)])
+    return _around(candidate.value / baseline.value, _student_t(freedom, confidence) * error)
+
+
+def repeats_to_tell(candidate: Measured, baseline: Measured, limit: float, confidence: float) -> int | None:
+    """How many on each side keep `limit` out of the ratio's interval 4 times in 5, if the ratio and spreads hold."""
+    distance = abs(math.log(candidate.value / baseline.value / limit))
+    variances = [_variance(candidate), _variance(baseline)]
+
+    def is_enough(count: int) -> bool:
+        error, freedom = _welch([(each, count) for each in variances])
+        return (_student_t(freedom, confidence) + _Z_80) * error <= distance
+
+    return _fewest_above(min(candidate.n, baseline.n), is_enough)
+
+
+def half_width(metric: Measured) -> float:
+    """How far the interval reaches on its longer side, as a share of the value."""
+    return metric.ci95[1] / metric.value - 1 if metric.ci95 else math.inf
+
+
+def repeats_to_narrow(metric: Measured, target: float) -> int | None:
+    """How many bring a sequential interval's half-width down to `target`, if the spread holds."""
+    deviation = math.log1p(half_width(metric)) / _margin_of_mean(1, metric.n, True)
+    return _fewest_above(metric.n, lambda count: _margin_of_mean(deviation, count, True) <= math.log1p(target))
 
 
 def scaled(metric: Measured, factor: float, *, inverted: bool = False) -> dict[str, Any]:
@@ -71,13 +93,34 @@ def percentile(values: Sequence[float], percent: int) -> float:
     return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
 
 
-def _margin_of_mean(deviation: float, count: int) -> float:
-    return _student_t(count - 1, 0.95) * deviation / math.sqrt(count)
+def _margin_of_mean(deviation: float, count: int, sequential: bool) -> float:
+    # Stopping once the interval is narrow favours repeats that agree by luck, and the plain interval then covers as
+    # little as 90%. A third of the degrees of freedom makes up for that: see scripts/simulate_precision.py.
+    freedom = max(1, (count - 1) / 3) if sequential else count - 1
+    return _student_t(freedom, 0.95) * deviation / math.sqrt(count)
 
 
-def _squared_error(interval: Interval, count: int) -> float:
-    """That of the mean log, read back from its interval."""
-    return (math.log(interval[1] / interval[0]) / 2 / _student_t(count - 1, 0.95)) ** 2
+def _variance(metric: Measured) -> float:
+    """That of a repeat's log, read back from the interval. So a sequential one stays as much wider in a ratio."""
+    assert metric.ci95 is not None
+    return (math.log(metric.ci95[1] / metric.ci95[0]) / 2 / _margin_of_mean(1, metric.n, False)) ** 2
+
+
+def _welch(sides: Sequence[tuple[float, int]]) -> tuple[float, float]:
+    """From each side's variance and count, the standard error of their difference and its degrees of freedom."""
+    total = sum(variance / count for variance, count in sides)
+    # The cap binds only where the repeats differ. Without it, 2 against 10 name a false winner 1 time in 10.
+    cap = 2 * min(count - 1 for _, count in sides)
+    if total == 0:
+        return 0, cap
+    freedom = 1 / sum((variance / count / total) ** 2 / (count - 1) for variance, count in sides)
+    return math.sqrt(total), min(freedom, cap)
+
+
+def _fewest_above(count: int, is_enough: Callable[[int], bool]) -> int | None:
+    counts = range(count + 1, MOST_REPEATS + 1)
+    at = bisect_left(counts, True, key=is_enough)
+    return counts[at] if at < len(counts) else None
 
 
 def _around(value: float, log_margin: float) -> Interval:

@@ -84,7 +84,8 @@ class Supervisor:
                 self._download(tasks, report)
                 self._compile_ahead(tasks, report)
                 self._run_model(tasks, report)
-                self._check_outputs(tasks, surveyed.reference_target, report)
+                for sharing in grouped(tasks, lambda task: task.assignment.model.identity):
+                    self._check_outputs(sharing, surveyed.reference_target, report)
                 self._record(tasks, report)
                 self._profile(tasks, report)
             early_end = None

@@ -111,7 +111,7 @@ class Task:
             reason += f" {len(self.case.samples)} of {plural(self._settings.repeats, 'repeat')} had finished."
         if failure.host_fault:
             message, remedy = (
-                "a disk or the network failed, and not the case",
+                "a disk, the network or the device failed, and not the case",
                 "Once mended, `genbench resume` runs it.",
             )
             self.case.warnings.append(Notice(code=HOST_FAULT, message=message, remedy=remedy))
