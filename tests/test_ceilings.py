@@ -5,12 +5,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from genbench import compare
+from genbench.analysis.tables import report_text
 from genbench.engines.traffic import study, study_config
+from genbench.report.context import put_in_context
+from genbench.report.schema import Ceiling
+from genbench.report.utilization import share_of_dtype
+from genbench.runner.ceilings import ceilings_for
+from genbench.runner.protocol import CeilingJob
 from genbench.spec.errors import Unsupported
 from genbench.targets import ceilings
 from genbench.targets.cpu import CpuTarget
 from support.fake_gpu import FakeCard, plug_in
 from support.fleet import machine, noisy_case
+from support.kernels import needs_kernels
 from support.running import run_cases, survey
 from support.tiny import CONFIGS, VOCABULARY, save_checkpoint
 
@@ -78,6 +86,58 @@ def test_ceilings_are_bytes_and_flops_over_the_best_time(monkeypatch):
     bandwidth, products = ceilings.measure_ceilings(CpuTarget(), ["float32"], 2, lambda: next(ticks) / 8)
     assert (bandwidth.value, bandwidth.threads, bandwidth.kind) == (8 * 2**20, 2, "measured")
     assert (products.value, products.dtype) == (8 * 2 * 256**3, "float32")
+
+
+@needs_kernels
+def test_the_int8_ceiling_is_measured_where_a_job_asks_for_it(monkeypatch):
+    monkeypatch.setattr(ceilings, "buffer_bytes", lambda caches, available: 2**20)
+    ticks = iter(range(10**6))
+    job = CeilingJob(target="cpu", threads=2, dtypes=["int8"])
+    _, int8 = ceilings_for(job, CpuTarget(), lambda: next(ticks) / 8)
+    assert (int8.value, int8.dtype, int8.threads) == (8 * 2 * 256**3, "int8", 2)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "scheme", "observed", "against"),
+    [
+        ("int8", "dynamic", {}, "int8"),
+        ("int4", "dynamic", {}, "int8"),
+        ("int4", "weight-only", {}, "float32"),
+        ("bnb-nf4", None, {}, "float32"),
+        ("bnb-nf4", None, {"quantization_kernel": "a kernel, which computes in bfloat16"}, "bfloat16"),
+        ("bnb-int8", None, {}, None),
+        ("fp8", None, {}, None),
+    ],
+)
+def test_a_share_of_flops_is_of_the_arithmetic_that_ran(quantization, scheme, observed, against):
+    rates = {"float32": 1e11, "bfloat16": 2e11, "int8": 4e11}
+    report = machine(noisy_case(quantization=quantization, quantization_scheme=scheme, observed=observed))
+    report.environment.ceilings[1:] = [
+        Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=name, dtype=name)
+        for name, rate in rates.items()
+    ]
+    put_in_context(report)
+    (case,) = report.cases
+    share = case.metrics["flops_utilization"]
+    if against:
+        assert share.value == pytest.approx(case.metrics["prefill_flops_per_s"].value / rates[against])
+    else:
+        assert f"the arithmetic of {quantization}" in share.reason
+    assert case.metrics["bandwidth_utilization"].value and share_of_dtype(case, case, report.environment) == {}
+
+
+def test_tf32_is_not_set_against_the_datasheets_float32():
+    (case,) = machine(noisy_case(observed={"tf32_matmul": True}), target="cuda", ceilings=("datasheet",)).cases
+    assert "none is known for TF32" in case.metrics["flops_utilization"].reason
+
+
+def test_a_released_share_of_the_dtype_is_shown_as_that_and_enters_no_comparison():
+    report = machine(noisy_case(quantization="int8"))
+    (case,) = report.cases
+    case.variant.quantization_scheme = "dynamic"
+    assert share_of_dtype(case, case, report.environment) == {"flops_utilization": case.metrics["flops_utilization"]}
+    assert "not the arithmetic that ran" in report_text(report)
+    assert "none is known for int8" in compare(report).rankings[0].entries[0].metrics["flops_utilization"].reason
 
 
 def test_bandwidth_is_measured_well_past_the_caches_or_not_at_all():

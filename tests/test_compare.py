@@ -1,10 +1,13 @@
 """Pairing, ranking, cost and the regression gate, on made-up reports."""
 
+import re
+
 import pytest
 from click.testing import CliRunner
 
 import genbench
 from genbench.analysis.comparison_text import comparison_text
+from genbench.analysis.tables import report_text
 from genbench.cli.main import main
 from genbench.report.codec import dump_report
 from genbench.report.schema import Fallback, MeasuredCompile, Notice, Quality
@@ -73,7 +76,57 @@ def test_quantized_and_unquantized_rank_apart():
     assert (plain.fastest.first.variant.engine, quantized.quantized, len(quantized.entries)) == ("neuron", True, 1)
     assert [row.baseline.variant.quantization for row in rows(comparison)] == ["none"]
     apart = genbench.compare(machine(noisy_case()), machine(noisy_case(quantization="bnb-nf4")))
-    assert apart.comparisons == [] and "rank apart" in apart.unpaired[0].reason
+    assert apart.comparisons == [] and "do not pair" in apart.unpaired[0].reason
+
+
+def headlines(*reports, **options):
+    lines = comparison_text(genbench.compare(*reports, **options)).splitlines()
+    return [line for line in lines if line.startswith(("Fastest", "Cheapest", "Inconclusive", "Alone"))]
+
+
+def test_the_fastest_is_of_all_cases_with_its_regret_and_the_unquantized_follows():
+    report = machine(*two_engines(0.08), noisy_case(0.01, engine="compiled", quantization="int4", regret=0.23))
+    overall, unquantized = headlines(report)
+    assert overall.startswith("Fastest: compiled float32 int4") and "tokens/s (regret 0.230 nats)" in overall
+    assert unquantized.startswith("Fastest unquantized: compiled float32, ")
+    text = comparison_text(genbench.compare(report))
+    assert re.search(r"int4, 2 threads +36\.\d +0\.230 ", text) and "Regret is what quantizing cost" in text
+
+
+def test_quantizing_that_loses_is_not_crowned():
+    (only,) = headlines(machine(noisy_case(0.01), noisy_case(0.05, quantization="int8")))
+    assert only.startswith("Fastest: generate float32, ") and "the rate of generate float32 int8" in only
+
+
+def test_a_machine_that_ran_nothing_quantized_keeps_its_own_lead():
+    gpu = machine(noisy_case(0.05), noisy_case(0.001, quantization="int4"), target="cuda", price=1)
+    found = headlines(gpu, machine(noisy_case(0.02, engine="neuron", cores=2), target="neuron", price=1))
+    assert [line.partition(" (")[0] for line in found] == [
+        "Fastest: NVIDIA A10G",
+        "Cheapest: NVIDIA A10G",
+        "Fastest unquantized: Inferentia2",
+        "Cheapest unquantized: Inferentia2",
+    ]
+
+
+def test_answers_within_limits_say_which_kind_they_are_of():
+    report = machine(noisy_case(), noisy_case(0.01, quantization="int4", regret=0.23), price=1)
+    limited = comparison_text(genbench.compare(report, max_ttft=5)).split("== ")[1]
+    assert re.search(r"tokens, unquantized:.*tokens, quantized:.*\(regret 0.230 nats\)", limited, re.DOTALL)
+
+
+def test_a_regret_that_is_unknown_says_why():
+    shape = noisy_case(0.01, quantization="int4", regret=None)
+    shape.model.random_weights = True
+    assert "(regret unknown: its weights are random)" in headlines(machine(noisy_case(), shape))[0]
+
+
+def test_what_a_pass_has_not_shown_stands_by_the_answer():
+    tied, released = noisy_case(new=32), noisy_case(new=32, quantization="int4")
+    tied.quality.blind_to, released.quality.engine_regret_nats = ["restarted_positions"], None
+    for case, phrase in ((tied, "would not show"), (released, "held only to the unquantized model")):
+        assert phrase in genbench.compare(machine(case)).rankings[0].fastest.caveats[0]
+        assert phrase in report_text(machine(case))
 
 
 def test_an_invalid_case_enters_no_ranking():
@@ -138,7 +191,7 @@ def test_what_colours_the_answer_stands_next_to_it():
     )
     comparison = genbench.compare(machine(noisy_case()), machine(inf2, target="neuron", instance_type="inf2.24xlarge"))
     answer = comparison_text(comparison).partition("Fastest: Inferentia2 on inf2.24xlarge")[2].partition("\n\n")[0]
-    for phrase in ("bfloat16 against float32", "padded to 2304", "on the host", "unchecked", "2 of 12 Neuron cores"):
+    for phrase in ("bfloat16 against float32", "padded to 2304", "on the host", "unchecked"):
         assert phrase in answer
     assert "batch padded" not in answer
     assert {"target", "device", "instance type", "price"} == {each.field for each in comparison.differences}
@@ -193,20 +246,6 @@ def test_prices_at_compare_time(command, flags):
 def test_bad_flags(command, flags, phrase):
     done = command(machine(noisy_case()), machine(noisy_case()), flags=flags)
     assert done.exit_code == 2 and phrase in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("target", "instance", "fields", "use"),
-    [
-        ("cuda", "g5.12xlarge", {}, "1 of 4 GPUs"),
-        ("cuda", "g5.xlarge", {}, None),
-        ("neuron", "inf2.xlarge", {"cores": 1}, "1 of 2 Neuron cores"),
-        ("cpu", "g5.xlarge", {"threads": 999}, "not the instance's accelerators"),
-    ],
-)
-def test_devices_that_are_paid_for_and_idle_are_warned_of(target, instance, fields, use):
-    (case,) = machine(noisy_case(**fields), target=target, instance_type=instance).cases
-    assert [use in each.message for each in case.warnings] == [True] * bool(use)
 
 
 def test_compiling_pays_back_over_the_fastest_uncompiled_engine():
@@ -339,7 +378,7 @@ def test_a_short_output_and_a_resumed_run_are_marked():
     resumed = machine(noisy_case(new=32))
     resumed.resumed_at = [resumed.started_at]
     found = [genbench.compare(each).rankings[0].entries[0].caveats for each in (machine(noisy_case(new=31)), resumed)]
-    assert found == [["too few tokens for a firm output check"], ["a resumed run"]]
+    assert found == [["under 32 new tokens, the output check can miss a fault"], ["a resumed run"]]
 
 
 def test_a_payback_that_rests_on_noise_is_warned_of():

@@ -73,8 +73,8 @@ def page(comparison):
 def test_the_answer_leads_with_its_caveats_and_the_stock_figure(comparison, page):
     assert list(page.sections) == ["answer", "charts", "evidence", "differences", "reports"]
     answer, ranking = page.sections["answer"], comparison.rankings[0]
-    for sentence, _ in wording.answers(ranking, comparison):
-        assert sentence in answer
+    for each in wording.answers(comparison.by_work()[0], comparison):
+        assert each.sentence in answer
     for caveat in ("dtype bfloat16 against float32", "prompt padded to 128", "tokens chosen on the host"):
         assert caveat in answer
     tuned, stock = (wording.figure_words(entry, "output_tokens_per_s") for entry in ranking.entries[:2])
@@ -160,18 +160,18 @@ def test_the_gate_the_limits_and_lost_cases_are_shown():
 
 
 def test_a_choice_has_the_stock_engine_beside_it():
-    [(choice, stock)] = page_tables.choices(compare_reports([machine(*both_engines())], max_ttft_s=1))
+    [(_, choice, stock)] = page_tables.choices(compare_reports([machine(*both_engines())], max_ttft_s=1))
     assert (choice.entry.variant.engine, stock.variant.engine) == ("compiled", "generate")
 
 
 def test_a_tally_counts_only_sure_wins_over_another_report():
     first = machine(noisy_case(0.01), noisy_case(rows=2), *both_engines(rows=4), noisy_case(quantization="int8"))
     comparison = compare_reports([first, machine(noisy_case(), noisy_case(rows=2), target="cuda")])
-    [tally] = page_tables.tallies(list(page_tables.findings(comparison)), several=True)
-    assert [(side.report, count) for side, count in tally.wins] == [(0, 1)]
+    [tally] = page_tables.tallies(list(page_tables.findings(comparison)), comparison)
+    assert [[entry.report for entry in won] for won in tally.wins] == [[0]]
     assert (tally.total, tally.inconclusive, tally.unopposed) == (3, 1, 1)
     answer = Page(comparison).sections["answer"]
-    for words in ("Test CPU in 1 of 3", "inconclusive on speed", "no such case in NVIDIA A10G", "batch 1, quantized"):
+    for words in ("Test CPU in 1 of 3", "inconclusive on speed", "no such case in NVIDIA A10G"):
         assert words in answer
 
 
@@ -196,9 +196,32 @@ def test_other_compiled_lengths_are_other_series():
     assert {series.name.rpartition(", ")[2] for series in panel.series} == {"length 256", "length 1024"}
 
 
-def test_quantized_cases_are_charted_apart_except_for_regret():
+def with_int4(**fields):
+    return [noisy_case(0.09, **fields), noisy_case(0.02, quantization="int4", regret=0.23, **fields)]
+
+
+def test_the_headline_is_of_all_cases_and_bars_of_one_unit_share_a_scale():
+    page = Page(compare_reports([machine(*with_int4(), *with_int4(prompt=500, first=2))]))
+    first, second = re.findall(r'class="lead">([^<]*)', page.html)[:2]
+    assert first.startswith("Fastest: generate float32 int4") and "regret 0.230 nats" in first
+    assert second.startswith("Alone unquantized: generate float32, ")
+    chart = page.html.partition('id="chart-rate"')[2].partition('id="chart-')[0]
+    bars = re.findall(r'<b>([\d.]+)</b>.*?class="fill[^>]*width:([\d.]+)%', chart, re.DOTALL)
+    scales = [float(width) / float(rate) for rate, width in bars]
+    assert scales == pytest.approx([scales[0]] * 4, rel=0.01) and chart.count("regret 0.230 nats") == 2
+
+
+def test_a_tally_is_of_all_cases_and_then_of_the_unquantized():
+    cases = [each for rows in (1, 2, 4) for each in (*with_int4(rows=rows), noisy_case(0.2, engine="eager", rows=rows))]
+    answer = Page(compare_reports([machine(*cases)])).sections["answer"]
+    assert "Fastest generate float32 int4, 2 threads in 3 of 3 3 of them quantized, regret 0.230 nats" in answer
+    assert "Fastest unquantized generate float32, 2 threads in 3 of 3" in answer
+
+
+def test_quantized_and_unquantized_cases_share_a_panel():
     found = charts_of(machine(noisy_case(0.01, quantization="bnb-nf4", regret=0.15), noisy_case()))
-    assert [panel.title.endswith("quantized") for panel in found["rate"].panels] == [False, True]
+    [panel] = found["rate"].panels
+    assert [series.terms for series in panel.series] == ["regret 0.150 nats", ""]
     [panel] = found["regret"].panels
     assert sorted(point.y.value for point in panel.points) == [0.001, 0.15]
 

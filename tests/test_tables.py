@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from genbench.analysis.layout import format_figure
 from genbench.analysis.tables import report_text
 from genbench.plan.suites import load_suite
 from genbench.report.schema import Fallback
+from support.fleet import machine, noisy_case
 from support.reports import case, iteration, repeat, report
 
 SAMPLE = repeat(iteration(0.2, 0.02, 11))
@@ -63,3 +66,12 @@ def test_names_cannot_steer_the_terminal():
 )
 def test_figures(value, text):
     assert format_figure(value) == text
+
+
+def test_what_quantizing_cost_stands_beside_the_rate():
+    plain, int4 = noisy_case(regret=0), noisy_case(0.01, quantization="int4", regret=0.23)
+    text = report_text(machine(plain, int4))
+    assert re.search(r"output +regret", text) and re.search(r" 36\.\d +0\.230 ", text)
+    assert "regret" not in report_text(machine(plain))
+    int4.model.random_weights, int4.quality.regret_nats = True, None
+    assert "what quantizing cost is unknown: its weights are random" in report_text(machine(plain, int4))

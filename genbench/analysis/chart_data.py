@@ -75,6 +75,8 @@ class Series:
     # A line joins the points of each.
     strands: list[list[Point]]
     caveats: list[str]
+    # What stands beside its name: its regret, and what its cost is for.
+    terms: str = ""
 
     @property
     def points(self) -> list[Point]:

@@ -37,6 +37,7 @@ LABELS = {
     "flops_utilization": "% of the {ceiling} ceiling",
 }
 _NEEDS_A_PRICE = "Both a run and genbench compare take a price."
+_BILLED = "Cost is for the whole accelerators in use, or for all of a CPU machine."
 _BANDWIDTH = "The bytes that decoding must read each second, over what the device's memory can deliver."
 
 
@@ -85,16 +86,14 @@ def _text(comparison: Comparison) -> Iterator[Kind]:
     yield Kind("first-token", title, caption, _PROMPT, "ttft_s", _model_and_batch, wants_a_curve=True)
     latencies = [name for name, limit in limits(comparison).items() if limit]
     for latency in latencies or ["e2e_s"]:
-        caption = "Lower left is better. The price is the whole machine's."
+        caption = "Lower left is better. " + _BILLED
         title = "Cost against latency" + (f": {LABELS[latency]}" if len(latencies) > 1 else "")
         yield Kind(f"cost-{latency}", title, caption, latency, TEXT.cost, remedy=_NEEDS_A_PRICE)
     title = f"Share of the {comparison.ceiling} ceiling"
     yield Kind("bandwidth", f"{title}: bandwidth", _BANDWIDTH, BATCH, "bandwidth_utilization")
     caption = "The arithmetic that prefill must do each second, over what the device can do."
     yield Kind("flops", f"{title}: FLOP/s", caption, BATCH, "flops_utilization")
-    caption = (
-        "Lower right is better. Regret is how far the tokens fall short of the reference's choice. It has no interval."
-    )
+    caption = "Lower right is better. Regret is how far the tokens fall short of the unquantized model's choice."
     remedy = "Regret takes real weights, and the output check."
     yield Kind("regret", "Regret against speed", caption, TEXT.rate, REGRET, remedy=remedy)
 
@@ -105,7 +104,7 @@ def _audio(comparison: Comparison) -> Iterator[Kind]:
     yield kind("audio-batch", "Audio: speed against batch size", caption, BATCH, "rtfx", wants_a_curve=True)
     title = "Audio: speed against duration"
     yield kind("audio-duration", title, caption, "duration_s", "rtfx", _all_but_length, wants_a_curve=True)
-    caption = "Lower right is better. The price is the whole machine's."
+    caption = "Lower right is better. " + _BILLED
     yield kind("audio-cost", "Audio: cost against speed", caption, "rtfx", AUDIO.cost, remedy=_NEEDS_A_PRICE)
     title = f"Audio: share of the {comparison.ceiling} bandwidth"
     yield kind("audio-bandwidth", title, _BANDWIDTH, BATCH, "bandwidth_utilization")
@@ -115,7 +114,7 @@ def _vocoder() -> Iterator[Kind]:
     kind = partial(Kind, workload="vocoder")
     title, caption = "Vocoder: rate against length", "Higher is better. The rate counts the samples of all rows."
     yield kind("vocoder-rate", title, caption, "frames", "samples_per_s", _model_and_batch, wants_a_curve=True)
-    caption = "Lower is better. The price is the whole machine's."
+    caption = "Lower is better. " + _BILLED
     yield kind("vocoder-cost", "Vocoder: cost against batch size", caption, BATCH, AUDIO.cost, remedy=_NEEDS_A_PRICE)
 
 
@@ -125,7 +124,7 @@ def _train(comparison: Comparison) -> Iterator[Kind]:
     yield kind("train-batch", "Training: rate against batch size", caption, BATCH, rate, wants_a_curve=True)
     title = "Training: rate against block size"
     yield kind("train-block", title, caption, "block_size", rate, _all_but_length, wants_a_curve=True)
-    caption = "Lower right is better. The price is the whole machine's."
+    caption = "Lower right is better. " + _BILLED
     yield kind("train-cost", "Training: cost against speed", caption, rate, TRAIN.cost, remedy=_NEEDS_A_PRICE)
     title = f"Training: share of the {comparison.ceiling} FLOP/s"
     caption = "The arithmetic of the forward and backward passes each second, over what the device can do."

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from genbench.analysis import wording
 from genbench.analysis.chart_data import COLOURS, SHAPES, Axis, Chart, Panel, Point, Reading, Series
 from genbench.analysis.chart_kinds import BATCH, LABELS, REGRET, SETTINGS, Kind, kinds, limits
 from genbench.analysis.layout import listed
@@ -11,7 +12,7 @@ from genbench.analysis.names import variant_label
 from genbench.analysis.results import Comparison, Entry, Ranking
 from genbench.report.columns import COLUMNS
 from genbench.report.schema import Measured, Unknown
-from genbench.report.yardsticks import yardstick_of
+from genbench.report.yardsticks import AUDIO, TEXT, TRAIN, yardstick_of
 from genbench.spec.base import grouped, plural
 
 MOST_PANELS = 8
@@ -47,7 +48,7 @@ def report_colours(comparison: Comparison) -> dict[int, str]:
     """Where there are too few colours, the baseline gets one, then those that lead most often, then the next best."""
     leads: Counter[int] = Counter()
     nearness: dict[int, float] = dict.fromkeys(range(len(comparison.reports)), 0)
-    for ranking in comparison.rankings:
+    for ranking in (*comparison.rankings, *comparison.overall):
         leads.update(lead.first.report for lead in (ranking.fastest, ranking.cheapest) if lead)
         for place, report in enumerate(dict.fromkeys(entry.report for entry in ranking.entries), 1):
             nearness[report] += 1 / place
@@ -68,7 +69,7 @@ class _Plotter:
         self._comparison, self._colours = comparison, colours
         self._cases = [
             _Case(ranking, entry, (entry.report, *vars(entry.variant).values()))
-            for ranking in sorted(comparison.rankings, key=lambda ranking: ranking.quantized)
+            for ranking in sorted(comparison.rankings, key=lambda ranking: bool(ranking.quantized))
             for entry in ranking.entries
             if entry.report in colours
         ]
@@ -80,9 +81,7 @@ class _Plotter:
 
     def chart(self, kind: Kind) -> Chart:
         def title(case: _Case) -> str:
-            # Regret is what quantizing pays for its speed, so there alone the two kinds share a panel.
-            apart = case.ranking.quantized and kind.y != REGRET
-            return kind.panel_title(case.ranking) + (", quantized" if apart else "")
+            return kind.panel_title(case.ranking)
 
         drawn, lacking = [], []
         for case in (each for each in self._cases if each.ranking.work.workload == kind.workload):
@@ -121,7 +120,6 @@ class _Plotter:
         title = cases[0].ranking.title if one_work else kind.panel_title(cases[0].ranking)
         if not one_work and len(batches) == 1 and kind.x not in SETTINGS.keys() - {BATCH}:
             title += f", batch {cases[0].ranking.work.batch_size}"
-        title += ", quantized" if all(case.ranking.quantized for case in cases) else ""
         groups = [[case] for case in cases] if as_bars else grouped(cases, lambda case: case.setup)
         kept, rest = _foremost(groups)
         panel = Panel(title, x, y, [], as_bars)
@@ -140,6 +138,7 @@ class _Plotter:
                 shape=SHAPES[shape],
                 is_stock=entry.variant.engine == yardstick_of(group[0].ranking.work).stock_engines[0],
                 strands=[[_point(case, kind, labelled) for case in strand] for strand in strands],
+                terms=_terms(kind, [case.entry for case in group]),
                 caveats=_caveats(group),
             )
             panel.series.append(series)
@@ -157,11 +156,13 @@ class _Plotter:
 
 
 def _foremost(groups: list[list[_Case]]) -> tuple[list[list[_Case]], list[list[_Case]]]:
-    """Those to draw and the rest. Each report's fastest come first, then its stock engine, then its others in turn."""
+    """Those to draw and the rest. By turns: each report's fastest, its fastest unquantized, their stock engines."""
     turns: list[tuple[int, list[_Case]]] = []
     for report in grouped(groups, lambda group: group[0].entry.report):
         fastest, *others = sorted(report, key=lambda group: -max(case.rate for case in group))
-        others.sort(key=lambda group: group[0].entry.case != fastest[0].entry.stock)
+        plain = next((group for group in (fastest, *others) if not group[0].entry.is_quantized), fastest)
+        stocks = fastest[0].entry.stock, plain[0].entry.stock
+        others.sort(key=lambda group: (group is not plain, group[0].entry.case not in stocks))
         turns += enumerate([fastest, *others])
     ordered = [group for _, group in sorted(turns, key=lambda turn: turn[0])]
     return sorted(ordered[:MOST_SERIES], key=lambda group: group[0].entry.report), ordered[MOST_SERIES:]
@@ -176,6 +177,13 @@ def _strands(cases: list[_Case], x: str) -> list[list[_Case]]:
     cases = sorted(cases, key=lambda case: _known(case, x).value)
     parts = [cases] if is_line(cases) else grouped(cases, lambda case: case.ranking.work.steps)
     return [strand for part in parts for strand in ([part] if is_line(part) else [[case] for case in part])]
+
+
+def _terms(kind: Kind, entries: list[Entry]) -> str:
+    """What a reader must weigh the figures against: what quantizing cost, and what a cost is for."""
+    is_cost = kind.y in (TEXT.cost, AUDIO.cost, TRAIN.cost)
+    billed = [f"for {entries[0].billed}"] if is_cost and entries[0].billed else []
+    return ", ".join(filter(None, [*billed, "" if kind.y == REGRET else wording.regret_words(entries)]))
 
 
 def _caveats(cases: list[_Case]) -> list[str]:

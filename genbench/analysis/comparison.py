@@ -12,6 +12,7 @@ from genbench.report.formulas import formulas_of
 from genbench.report.schema import Report
 from genbench.spec.base import grouped
 from genbench.spec.errors import BadInput
+from genbench.spec.plan import PriceSource
 
 
 def compare_reports(
@@ -20,6 +21,7 @@ def compare_reports(
     *,
     names: Sequence[str] | None = None,
     prices: Sequence[float | None] | None = None,
+    price_source: PriceSource = "flag",
     max_ttft_s: float | None = None,
     max_tpot_s: float | None = None,
     regression_percent: float | None = None,
@@ -27,7 +29,9 @@ def compare_reports(
     """The first report is the baseline. Raises BadInput if there is nothing to compare."""
     files, prices = files or [None] * len(reports), prices or [None] * len(reports)
     ceiling = entries.common_ceiling(reports)
-    reports = [entries.restated(report, price, ceiling) for report, price in zip(reports, prices, strict=True)]
+    reports = [
+        entries.restated(report, price, price_source, ceiling) for report, price in zip(reports, prices, strict=True)
+    ]
     names, several = names or short_names(reports, files), len(reports) > 1
     everyone = entries.contenders(reports, names)
     works = grouped((each for each in everyone if each.case.work.input_hash), lambda each: each.work_key)
@@ -60,6 +64,7 @@ def compare_reports(
             for name, file, report in zip(names, files, reports, strict=True)
         ],
         rankings=[each for work in works for each in ranking.rankings(work, names)],
+        overall=[each for work in works for each in ranking.overall(work, names)],
         unranked=[
             Unranked(**dict(each.side), title=each.title, status=each.case.status, reason=each.case.reason)
             for each in everyone
@@ -87,7 +92,7 @@ def _unpaired(works: list[list[Contender]], paired: list[list[Pair]]) -> Iterato
         elif pairs:
             continue
         elif len(valid) > 1:
-            reason = "quantized in one report and not in the other, and those rank apart"
+            reason = "quantized in one report and not in the other, and those do not pair"
         else:
             reason = "valid in one report only" if valid else "valid in no report"
         yield Unpaired(work=work[0].case.work, title=work[0].title, reports=holders, reason=reason)

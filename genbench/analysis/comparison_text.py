@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from genbench.analysis import wording
-from genbench.analysis.layout import fitted_grids, grid, joined
+from genbench.analysis.layout import fitted_grids, format_regret, grid, joined
 from genbench.analysis.names import side_label, variant_label
 from genbench.analysis.results import Comparison, Difference, Entry, Ranking, Row
 from genbench.report.yardsticks import yardstick_of
@@ -14,14 +14,13 @@ _LONGEST_VALUE = 44
 def comparison_text(comparison: Comparison, width: int | None = None) -> str:
     lines = [f"{source.name}: {wording.source_words(source, comparison)}" for source in comparison.reports]
     lines += _choices(comparison)
-    for rankings, pairs in comparison.by_work():
-        for ranking in rankings:
-            lines += ["", f"== {wording.ranking_title(ranking)}"]
-            for sentence, caveats in wording.answers(ranking, comparison):
-                lines += [sentence, *(f"  note: {caveat}" for caveat in caveats)]
-            lines += [f"  note: {gap}" for gap in ranking.gaps]
-            lines += ["", *_entries(ranking, comparison, width)[:-1]]
-        for pair in pairs:
+    for standings in comparison.by_work():
+        lines += ["", f"== {standings.everyone.title}"]
+        for answer in wording.answers(standings, comparison):
+            lines += [answer.sentence, *(f"  note: {caveat}" for caveat in answer.lead.caveats)]
+        lines += [f"  note: {gap}" for gap in standings.everyone.gaps]
+        lines += ["", *_entries(standings.everyone, comparison, width)[:-1]]
+        for pair in standings.pairs:
             lines += ["", *_ratios(pair, comparison)]
     lines += _section("Without a ratio", [f"{each.title}: {each.reason}" for each in comparison.unpaired])
     lines += _section(
@@ -31,6 +30,7 @@ def comparison_text(comparison: Comparison, width: int | None = None) -> str:
     names = [source.name for source in comparison.reports]
     lines += _section("What differs", difference_lines(comparison.differences, names, width))
     lines += ["", wording.INTERVAL_NOTE, f"Shares are of the {comparison.ceiling} ceilings."]
+    lines += wording.terms_notes(comparison)
     if gate := comparison.gate:
         lines += ["", wording.gate_words(gate) + (":" if gate.regressions or gate.unmatched else ".")]
         lines += [f"  {each.title}, on {side_label(each.candidate)}: {each.reason}" for each in gate.regressions]
@@ -53,8 +53,8 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 def _choices(comparison: Comparison) -> list[str]:
     lines = []
-    for choice in comparison.choices:
-        lines += [f"{wording.ranking_title(choice)}:", f"  {wording.choice_words(choice, comparison)}"]
+    for title, choice in wording.titled_choices(comparison):
+        lines += [f"{title}:", f"  {wording.choice_words(choice, comparison)}"]
         lines += [f"  note: {note}" for note in choice.notes]
     return _section(wording.limits_words(comparison), lines)
 
@@ -64,20 +64,24 @@ def _entries(ranking: Ranking, comparison: Comparison, width: int | None) -> lis
     yardstick = yardstick_of(ranking.work)
     rate, names = yardstick.rate, (*yardstick.figures, yardstick.energy, yardstick.cost)
     figures = [name for name in names if any(wording.figure_words(entry, name) != "-" for entry in entries)]
+    quantized, billed = any(entry.is_quantized for entry in entries), any(entry.billed for entry in entries)
 
     def cells(entry: Entry, stock: Entry | None) -> Iterator[str]:
         yield from [entry.name] * several
         yield variant_label(entry.variant)
         yield wording.figure_words(entry, rate)
+        yield from [format_regret(entry.quality.regret_nats)] * quantized
         yield wording.figure_words(stock, rate)
         yield from (wording.figure_words(entry, name) for name in figures)
+        yield from [wording.billed_words(entry)] * billed
         yield f"{entry.devices.used}/{entry.devices.paid_for} {entry.devices.unit}"
         yield entry.quality.verdict
 
     labels = ["report"] * several + ["variant"]
-    headings = [*labels, yardstick.heading(rate), "on stock\nengine", *map(yardstick.heading, figures)]
+    headings = [*labels, yardstick.heading(rate), *["regret\nnats"] * quantized, "on stock\nengine"]
+    headings += [*map(yardstick.heading, figures), *["cost\nis for"] * billed, "devices\nused", "output\ncheck"]
     rows = [list(cells(*each)) for each in ranking.with_stock()]
-    return fitted_grids([*headings, "used of\npaid for", "output\ncheck"], rows, len(labels), width)
+    return fitted_grids(headings, rows, len(labels), width)
 
 
 def _ratios(rows: list[Row], comparison: Comparison) -> list[str]:

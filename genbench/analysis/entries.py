@@ -7,13 +7,14 @@ from functools import cached_property
 
 from genbench.analysis.names import Titles, side_label, variant_label
 from genbench.analysis.results import Entry, Ratio, Side, Verdict
+from genbench.report import regret
 from genbench.report.context import put_in_context
-from genbench.report.cost import device_use, find_price
+from genbench.report.cost import billing, device_use, find_price, with_accelerators
 from genbench.report.metrics import figure_of
-from genbench.report.regret import is_weak
 from genbench.report.schema import Case, CeilingKind, Measured, Report
 from genbench.report.statistics import ratio_interval
 from genbench.report.yardsticks import yardstick_of
+from genbench.spec.plan import PriceSource
 
 # Warnings that colour a figure, in few words. Any other appears under its code.
 _SHORT_WARNINGS = {
@@ -56,7 +57,7 @@ class Contender:
 
     @property
     def is_quantized(self) -> bool:
-        return self.case.variant.quantization not in ("none", None)
+        return self.side.is_quantized
 
     @cached_property
     def work_key(self) -> str:
@@ -77,6 +78,8 @@ class Contender:
             metrics=self.case.metrics,
             quality=self.case.quality,
             devices=device_use(self.case, self.report.environment),
+            billed=billing(self.case, self.report.environment.price),
+            no_regret=why_no_regret(self.case),
             stock=self.stock.case.id if self.stock else None,
             caveats=list(dict.fromkeys(self._caveats())),
         )
@@ -92,9 +95,8 @@ class Contender:
         case, observed = self.case, self.case.observed
         # An unchecked vocoder is the very form that the others are held to.
         if case.quality.verdict == "unchecked" and case.work.workload != "vocoder":
-            yield "random weights, so unchecked output" if case.model.random_weights else "unchecked output"
-        if is_weak(case):
-            yield "too few tokens for a firm output check"
+            yield "unchecked output"
+        yield from regret.caveats(case)
         if self.report.resumed_at:
             yield "a resumed run"
         if (length := observed.get("padded_prompt_tokens")) not in (None, vars(case.work).get("prompt_tokens")):
@@ -111,17 +113,27 @@ class Contender:
                 yield _SHORT_WARNINGS.get(warning.code, warning.code.replace("_", " "))
 
 
+def why_no_regret(case: Case) -> str | None:
+    """None unless the case is quantized, and what that cost is unknown."""
+    if case.variant.quantization in ("none", None) or case.quality.regret_nats is not None:
+        return None
+    if case.model.random_weights:
+        return "its weights are random"
+    return "its output is unchecked" if case.quality.verdict == "unchecked" else "the unquantized model was not scored"
+
+
 def common_ceiling(reports: Sequence[Report]) -> CeilingKind:
     """The kind that most reports have; the measured one if that is a draw."""
     counts = Counter(kind for report in reports for kind in {each.kind for each in report.environment.ceilings})
     return "datasheet" if counts["datasheet"] > counts["measured"] else "measured"
 
 
-def restated(report: Report, price_per_hour: float | None, ceiling: CeilingKind) -> Report:
+def restated(report: Report, price_per_hour: float | None, source: PriceSource, ceiling: CeilingKind) -> Report:
     """A copy. A report keeps the price of its day, unless one is given."""
-    environment = report.environment.model_copy()
-    if price_per_hour or not environment.price:
-        environment.price = find_price(price_per_hour, environment.instance_type)
+    environment, price = report.environment.model_copy(), report.environment.price
+    if price_per_hour or not price:
+        price = find_price(price_per_hour, environment.instance_type, source)
+    environment.price = with_accelerators(price, environment)
     copy = report.model_copy(update={"environment": environment, "cases": [each.model_copy() for each in report.cases]})
     put_in_context(copy, ceiling)
     return copy

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from genbench.analysis.labels import data_names
 from genbench.analysis.layout import format_figure
-from genbench.report.cost import device_use
+from genbench.report.cost import billing, device_use
 from genbench.report.metrics import measured
 from genbench.report.schema import Case, Measured, Report
 from genbench.spec.base import printable
@@ -25,11 +25,11 @@ _MARKDOWN_COLUMNS = (
     *("codebooks", "codebook_lag", "semantic_lead", "guidance", "frames"),
     *("block_size", "grad_accum", "grad_clip", "data", "batch_size"),
     *("engine", "dtype", "quantization", "quantization_scheme", "threads", "cores", "status", "output_check"),
-    *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s"),
+    *("ttft_s", "padded_prompt_tokens", "decode_tokens_per_s", "output_tokens_per_s", "regret_nats"),
     *("steps_per_s", "samples_per_s", "rtfx", "audio_s_per_s", "e2e_s"),
     *("step_s", "step_with_data_s", "loader_overhead_s", "train_tokens_per_s", "peak_memory_bytes"),
     *("bandwidth_utilization", "bandwidth_utilization_ceiling", "usd_per_million_tokens", "usd_per_audio_hour"),
-    *("usd_per_billion_tokens", "warnings", "reason"),
+    *("usd_per_billion_tokens", "price_share", "warnings", "reason"),
 )
 # What a spreadsheet would run, even after spaces.
 _FORMULA = re.compile(r"\s*[=+\-@\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}]")
@@ -107,6 +107,8 @@ def _rows(reports: Named) -> Iterator[Row]:
             source = {"data": data[case.id]} if case.id in data else {}
             use = device_use(case, environment)
             devices = {"devices_used": use.used, "devices_paid_for": use.paid_for, "device_unit": use.unit}
+            billed = billing(case, environment.price)
+            devices["price_share"] = environment.price and (billed.share if billed else 1.0)
             yield machine | _labels(case) | source | devices | _figures(case)
 
 
@@ -127,7 +129,10 @@ def _labels(case: Case) -> Row:
         "repeats": len(case.samples),
         "output_check": case.quality.verdict,
         "regret_nats": case.quality.regret_nats,
+        "engine_regret_nats": case.quality.engine_regret_nats,
         "worst_window_nats": case.quality.worst_window_nats,
+        "blind_to": " ".join(case.quality.blind_to) or None,
+        "unscored_rows": case.quality.unscored_rows,
         **({"parity_error": parity.mean_absolute_error} if (parity := case.quality.parity) else {}),
         **({"first_loss": loss.first, "last_loss": loss.last} if (loss := case.quality.loss) else {}),
         "warnings": " ".join(dict.fromkeys(warning.code for warning in case.warnings)) or None,

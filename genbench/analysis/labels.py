@@ -73,7 +73,7 @@ def planned_labels(case: PlannedCase) -> Labels:
     sizes = work.unresolved().labels()
     if work.workload == "text":
         sizes = {"input": work.prompt.name if work.prompt else "built-in"} | sizes
-        sizes["prompt"] = str(work.prompt_tokens or "from the chat")
+        sizes["prompt"] = str(work.prompt_tokens or "from the file")
     if work.workload == "train":
         sizes["data"] = work.data_name
     return {

@@ -27,6 +27,10 @@ def format_interval(low: float, high: float) -> str:
     return "[too wide]" if high > 1000 * low else f"[{format_figure(low)}-{format_figure(high)}]"
 
 
+def format_regret(nats: float | None) -> str:
+    return "-" if nats is None else f"{nats:.3f}"
+
+
 def short_digest(digest: str) -> str:
     return "#" + digest.removeprefix("sha256:")[:6]
 

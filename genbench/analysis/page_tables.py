@@ -7,7 +7,8 @@ from typing import NamedTuple
 from genbench.analysis import wording
 from genbench.analysis.layout import format_interval
 from genbench.analysis.names import variant_label
-from genbench.analysis.results import Choice, Comparison, Entry, Lead, Ranking, Row, Side
+from genbench.analysis.results import Choice, Comparison, Entry, Ranking, Row, Side, Standings
+from genbench.analysis.wording import Answer
 from genbench.report.columns import COLUMNS
 from genbench.report.schema import Measured, MeasuredCompile
 from genbench.report.yardsticks import Yardstick, yardstick_of
@@ -19,26 +20,16 @@ MOST_CASES_IN_EVIDENCE = 2000
 _OWN_FIGURES = ("peak_memory_bytes", "compile_s")
 
 
-class Answer(NamedTuple):
-    """One of a ranking's leads."""
-
-    lead: Lead
-    metric: str
-    is_speed: bool
-    sentence: str
-    # The first, then the second if there is one, each with its case on the stock engine.
-    sides: list[tuple[Entry, Entry | None]]
-
-
 class Finding(NamedTuple):
-    ranking: Ranking
+    standings: Standings
     answers: list[Answer]
 
 
 class Tally(NamedTuple):
     title: str
     total: int
-    wins: list[tuple[Side, int]]
+    # The winning cases of each report or variant.
+    wins: list[list[Entry]]
     inconclusive: int
     unopposed: int
     caveats: list[str]
@@ -47,7 +38,7 @@ class Tally(NamedTuple):
 class Evidence(NamedTuple):
     """Of one piece of work."""
 
-    rankings: list[Ranking]
+    ranking: Ranking
     yardstick: Yardstick
     figures: list[str]
     # Each with its heading.
@@ -64,8 +55,8 @@ def figure_detail(entry: Entry | None, metric: str) -> str:
     return " ".join(filter(None, [ends, found.cache if isinstance(found, MeasuredCompile) else ""]))
 
 
-def choices(comparison: Comparison) -> list[tuple[Choice, Entry | None]]:
-    """Each with its case on the stock engine, if that is another. The unquantized come first."""
+def choices(comparison: Comparison) -> list[tuple[str, Choice, Entry | None]]:
+    """Each with its title, and its case on the stock engine if that is another."""
     stocks = {
         (entry.report, entry.case): stock
         for ranking in comparison.rankings
@@ -76,54 +67,56 @@ def choices(comparison: Comparison) -> list[tuple[Choice, Entry | None]]:
     def stock(choice: Choice) -> Entry | None:
         return stocks.get((choice.entry.report, choice.entry.case)) if choice.entry else None
 
-    return [(choice, stock(choice)) for choice in sorted(comparison.choices, key=lambda choice: choice.quantized)]
+    return [(title, choice, stock(choice)) for title, choice in wording.titled_choices(comparison)]
 
 
 def findings(comparison: Comparison) -> Iterator[Finding]:
-    """The unquantized first."""
-    for ranking in sorted(comparison.rankings, key=lambda ranking: ranking.quantized):
-        sides = {(entry.report, entry.case): (entry, stock) for entry, stock in ranking.with_stock()}
-        yardstick = yardstick_of(ranking.work)
-        leads = ((ranking.fastest, yardstick.rate), (ranking.cheapest, yardstick.cost))
-        answers = [
-            Answer(
-                lead,
-                metric,
-                metric == yardstick.rate,
-                sentence,
-                [sides[each.report, each.case] for each in (lead.first, lead.second) if each],
-            )
-            for (lead, metric), (sentence, _) in zip(leads, wording.answers(ranking, comparison), strict=False)
-            if lead
-        ]
-        yield Finding(ranking, answers)
+    return (Finding(standings, wording.answers(standings, comparison)) for standings in comparison.by_work())
 
 
-def tallies(found: Sequence[Finding], several: bool) -> Iterator[Tally]:
+def sides(answer: Answer) -> list[tuple[Entry, Entry | None]]:
+    """The first, then the second if there is one, each with its case on the stock engine."""
+    found = {(entry.report, entry.case): (entry, stock) for entry, stock in answer.ranking.with_stock()}
+    return [found[each.report, each.case] for each in (answer.lead.first, answer.lead.second) if each]
+
+
+def tallies(found: Sequence[Finding], comparison: Comparison) -> Iterator[Tally]:
+    """Over all cases. Then over the unquantized, if that is another question."""
+    yield from _tallies([each for one in found for each in one.answers if not each.unquantized_only], "", comparison)
+    if any(each.unquantized_only for one in found for each in one.answers):
+        rankings = (ranking for ranking in comparison.rankings if not ranking.quantized)
+        yield from _tallies(
+            [each for one in rankings for each in wording.leads(one, comparison)], " unquantized", comparison
+        )
+
+
+def _tallies(answers: Sequence[Answer], scope: str, comparison: Comparison) -> Iterator[Tally]:
     """How often each report leads or, within one report, each variant."""
+    several = len(comparison.reports) > 1
 
     def who(side: Side) -> object:
         return side.report if several else variant_label(side.variant)
 
-    for kind in grouped(found, lambda each: each.ranking.quantized):
-        for is_speed, title in ((True, "Fastest"), (False, "Cheapest")):
-            leads = [answer.lead for each in kind for answer in each.answers if answer.is_speed == is_speed]
-            # Beating its own other variants is no win over another report.
-            opposed = [
-                lead for lead in leads if lead.second and not (several and lead.second.report == lead.first.report)
-            ]
-            won = [lead.first for lead in opposed if lead.over_second and lead.over_second.verdict == "better"]
-            counts, sides = Counter(map(who, won)), {who(side): side for side in won}
-            caveats = Counter(text for lead in leads for text in lead.caveats)
-            if opposed:
-                yield Tally(
-                    title=title + (", quantized" if kind[0].ranking.quantized else ""),
-                    total=len(leads),
-                    wins=[(sides[name], count) for name, count in counts.most_common()],
-                    inconclusive=len(opposed) - len(won),
-                    unopposed=len(leads) - len(opposed),
-                    caveats=[f"{text} (in {count} of {len(leads)} answers)" for text, count in caveats.most_common()],
-                )
+    for is_speed, title in ((True, "Fastest"), (False, "Cheapest")):
+        asked = [answer for answer in answers if answer.is_speed == is_speed]
+        leads = [answer.lead for answer in asked]
+        # Beating its own other variants is no win over another report.
+        opposed = [
+            each
+            for each in asked
+            if (second := each.lead.second) and not (several and second.report == each.lead.first.report)
+        ]
+        won = [each.ranking.entry_of(each.lead.first) for each in opposed if wording.has_won(each.lead)]
+        caveats = Counter(text for lead in leads for text in lead.caveats)
+        if opposed:
+            yield Tally(
+                title=title + scope,
+                total=len(leads),
+                wins=sorted(grouped(won, who), key=len, reverse=True),
+                inconclusive=len(opposed) - len(won),
+                unopposed=len(leads) - len(opposed),
+                caveats=[f"{text} (in {count} of {len(leads)} answers)" for text, count in caveats.most_common()],
+            )
 
 
 def evidence(comparison: Comparison) -> tuple[list[Evidence], int]:
@@ -131,18 +124,18 @@ def evidence(comparison: Comparison) -> tuple[list[Evidence], int]:
     works, room = comparison.by_work(), MOST_CASES_IN_EVIDENCE
     own = _OWN_FIGURES if len(comparison.reports) == 1 else ()
     found: list[Evidence] = []
-    for rankings, pairs in works:
-        entries = [entry for ranking in rankings for entry in ranking.entries]
+    for ranking, _, pairs in works:
+        entries = ranking.entries
         room -= len(entries)
         if room < 0 and found:
             break
-        yardstick = yardstick_of(rankings[0].work)
+        yardstick = yardstick_of(ranking.work)
         names = (*yardstick.figures, yardstick.time, yardstick.energy, yardstick.cost, *own)
         ratios = {yardstick.rate: ""} | yardstick.ratios | {yardstick.cost: "cost", yardstick.energy: "energy"}
         shown = [{row.metric: row for row in rows if row.metric in ratios} for rows in pairs]
         found.append(
             Evidence(
-                rankings=rankings,
+                ranking=ranking,
                 yardstick=yardstick,
                 figures=[
                     name for name in names if any(isinstance(each.metrics.get(name), Measured) for each in entries)

@@ -1,13 +1,16 @@
 """The answers: which case is fastest and cheapest, for each piece of work and within limits on latency."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from genbench.analysis.entries import Contender, pair_caveats, ratio
 from genbench.analysis.layout import listed
 from genbench.analysis.names import variant_label
 from genbench.analysis.results import Choice, Lead, Ranking
+from genbench.report.cost import accelerators_used
 from genbench.report.formulas import formulas_of
 from genbench.report.metrics import measured
+from genbench.report.schema import Measured
+from genbench.report.statistics import scaled
 from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
 from genbench.spec.case import apart_from_batch
@@ -22,6 +25,12 @@ def rankings(contenders: Sequence[Contender], names: Sequence[str]) -> list[Rank
     return [_ranking(kind, names) for kind in kinds if any(each.is_valid for each in kind)]
 
 
+def overall(contenders: Sequence[Contender], names: Sequence[str]) -> list[Ranking]:
+    """All the cases of one piece of work, if its valid ones are of both kinds."""
+    kinds = {each.is_quantized for each in contenders if each.is_valid}
+    return [_ranking(contenders, names).model_copy(update={"quantized": None})] if len(kinds) > 1 else []
+
+
 def questions(contenders: Sequence[Contender], limits: dict[str, float]) -> list[list[Contender]]:
     """The cases that could serve the same requests, and have such times. The batch size is the user's to choose."""
     timed = [each for each in contenders if limits.keys() <= formulas_of(each.case.work).keys()]
@@ -33,15 +42,20 @@ def cheapest_within(contenders: Sequence[Contender], limits: dict[str, float], n
     valid = [each for each in contenders if each.is_valid]
     yardstick = yardstick_of(valid[0].case.work)
     cost = yardstick.cost
-    # On one machine, the highest rate is the lowest cost at any price.
-    metric, sign = (cost, 1) if all(measured(each.case, cost) for each in valid) else (yardstick.rate, -1)
+    priced = all(measured(each.case, cost) for each in valid)
+
+    def cost_of(each: Contender) -> Measured:
+        """With no price there is one machine, whose costs stand in this ratio at any price."""
+        if priced:
+            return each.figure(cost)
+        return Measured(**scaled(each.figure(yardstick.rate), accelerators_used(each.case), inverted=True))
+
     within = [each for each in valid if _overshoot(each, limits) <= 1]
-    within.sort(key=lambda each: sign * each.figure(metric).value)
-    best, second = (within[0], _nearest_rival(within, metric)) if within else (None, None)
+    within.sort(key=lambda each: cost_of(each).value)
+    best, second = (within[0], _nearest_rival(within, cost_of, cost)) if within else (None, None)
     over_next, notes = None, best.entry.caveats if best else [_nearest_miss(valid, limits)]
     if best and second:
-        over, under = (best, second)[::sign]
-        over_next, notes = ratio(over.figure(metric), under.figure(metric), cost), pair_caveats(second, best)
+        over_next, notes = ratio(cost_of(best), cost_of(second), cost), pair_caveats(second, best)
     if best:
         too_slow = [names[at] for at in sorted({each.index for each in valid} - {each.index for each in within})]
         notes = [*_borderline(best, limits), *notes, *[f"not within the limits: {listed(too_slow)}"] * bool(too_slow)]
@@ -57,7 +71,7 @@ def cheapest_within(contenders: Sequence[Contender], limits: dict[str, float], n
     )
 
 
-def _ranking(contenders: list[Contender], names: Sequence[str]) -> Ranking:
+def _ranking(contenders: Sequence[Contender], names: Sequence[str]) -> Ranking:
     by_time = sorted((each for each in contenders if each.is_valid), key=lambda each: each.time.value)
     yardstick = yardstick_of(by_time[0].case.work)
     cost = yardstick.cost
@@ -85,16 +99,16 @@ def _gaps(contenders: Sequence[Contender], names: Sequence[str]) -> list[str]:
     return gaps + ([f"no such case in {listed(absent)}"] if absent else [])
 
 
-def _nearest_rival(ordered: list[Contender], metric: str) -> Contender | None:
+def _nearest_rival(ordered: list[Contender], figure: Callable[[Contender], Measured], metric: str) -> Contender | None:
     first, *rest = ordered
     rivals = [each for each in rest if each.index != first.index] or rest
     # A lead holds only if it holds over every rival, and a noisy one further back may be the closest.
-    unbeaten = (each for each in rivals if ratio(first.figure(metric), each.figure(metric), metric).verdict != "better")
+    unbeaten = (each for each in rivals if ratio(figure(first), figure(each), metric).verdict != "better")
     return next(unbeaten, rivals[0] if rivals else None)
 
 
 def _lead(ordered: list[Contender], metric: str) -> Lead:
-    first, second = ordered[0], _nearest_rival(ordered, metric)
+    first, second = ordered[0], _nearest_rival(ordered, lambda each: each.figure(metric), metric)
     return Lead(
         first=first.side,
         value=first.figure(metric).value,

@@ -1,10 +1,10 @@
 """What a comparison finds, as plain data. `compare --json` prints it."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from genbench.report.cost import DeviceUse
+from genbench.report.cost import Billing, DeviceUse
 from genbench.report.schema import CeilingKind, Environment, Metric, Quality, Status
 from genbench.spec.base import Data, grouped
 from genbench.spec.case import Variant, Work
@@ -29,6 +29,10 @@ class Side(Data):
     name: str
     case: str
     variant: Variant
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.variant.quantization not in ("none", None)
 
 
 class Ratio(Data):
@@ -55,6 +59,8 @@ class Entry(Side):
     metrics: dict[str, Metric]
     quality: Quality
     devices: DeviceUse
+    billed: Billing | None = Field(description="The accelerators that its cost is for; null if the whole machine.")
+    no_regret: str | None = Field(description="For a quantized case, why what that cost is unknown; else null.")
     stock: str | None = Field(description="The id of the same variant's case on the stock engine, if that ran.")
     caveats: list[str]
 
@@ -70,16 +76,19 @@ class Lead(Data):
 
 
 class Ranking(Data):
-    """The valid cases of one piece of work, the fastest first. Quantized ones rank apart from the others."""
+    """The valid cases of one piece of work, the fastest first."""
 
     work: Work
     model_name: str
     title: str
-    quantized: bool
+    quantized: bool | None = Field(description="Null in `overall`, which holds both kinds.")
     entries: list[Entry]
     fastest: Lead = Field(description="By output_tokens_per_s, audio_s_per_s or train_tokens_per_s.")
     cheapest: Lead | None = Field(description="By the cost of that output; null unless every entry has a price.")
     gaps: list[str] = Field(description="The rivals that failed or are missing, for which the leads cannot speak.")
+
+    def entry_of(self, side: Side) -> Entry:
+        return next(entry for entry in self.entries if (entry.report, entry.case) == (side.report, side.case))
 
     def with_stock(self) -> list[tuple[Entry, Entry | None]]:
         """Each entry, and the same variant's on the stock engine."""
@@ -144,10 +153,21 @@ class Gate(Data):
         return bool(self.rows_without_interval or self.unmatched or not self.rows)
 
 
+class Standings(NamedTuple):
+    """Of one piece of work."""
+
+    everyone: Ranking
+    # Null unless it has quantized cases too.
+    unquantized: Ranking | None
+    # The rows of each pair of its cases.
+    pairs: list[list[Row]]
+
+
 class Comparison(Data):
     comparisons: list[Row]
     reports: list[Source]
-    rankings: list[Ranking]
+    rankings: list[Ranking] = Field(description="Quantized cases rank apart from the others here.")
+    overall: list[Ranking] = Field(description="For each piece of work that has both kinds, all its cases together.")
     unranked: list[Unranked]
     unpaired: list[Unpaired]
     differences: list[Difference] = Field(description="Between the reports' environments and ways of measuring.")
@@ -157,9 +177,7 @@ class Comparison(Data):
     choices: list[Choice] = []
     gate: Gate | None = None
 
-    def by_work(self) -> list[tuple[list[Ranking], list[list[Row]]]]:
-        """For each piece of work: its rankings, and the rows of each pair of its cases."""
-
+    def by_work(self) -> list[Standings]:
         def work(item: Row | Ranking) -> tuple[object, ...]:
             return tuple(vars(item.work).values())
 
@@ -167,4 +185,8 @@ class Comparison(Data):
             return row.baseline.report, row.baseline.case, row.candidate.report, row.candidate.case
 
         pairs = {work(rows[0]): grouped(rows, sides) for rows in grouped(self.comparisons, work)}
-        return [(rankings, pairs.get(work(rankings[0]), [])) for rankings in grouped(self.rankings, work)]
+        overall = {work(ranking): ranking for ranking in self.overall}
+        return [
+            Standings(overall.get(work(first), first), first if rest else None, pairs.get(work(first), []))
+            for first, *rest in grouped(self.rankings, work)
+        ]

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from genbench.analysis import findings
+from genbench.analysis.entries import why_no_regret
 from genbench.analysis.labels import by_workload, distinct_labels, planned_labels, shared_labels, varying
-from genbench.analysis.layout import fitted_grids, format_figure, format_interval, grid, joined
+from genbench.analysis.layout import fitted_grids, format_figure, format_interval, format_regret, grid, joined
 from genbench.analysis.profiles import profile_lines
+from genbench.report import regret
 from genbench.report.columns import COLUMNS
-from genbench.report.cost import device_use
-from genbench.report.regret import WINDOW, is_weak
+from genbench.report.cost import accelerator_unit, billing, device_use
+from genbench.report.metrics import has_figures
 from genbench.report.schema import (
     OWN_CHAT_TEMPLATE,
     Case,
@@ -22,15 +24,20 @@ from genbench.report.schema import (
     Report,
     Unknown,
 )
-from genbench.report.utilization import SHARES, preferred_kind
+from genbench.report.utilization import SHARES, preferred_kind, share_of_dtype
 from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import format_bytes, grouped, plural
 from genbench.spec.plan import TARGET_NAMES, Plan, PlannedCase
 
-_PADDED, _CHECK = "padded_prompt_tokens", "check"
+REGRET_NOTE = (
+    "Regret is what quantizing cost: how far the tokens fall short of the unquantized model's choice, "
+    "in nats a token. 0 is no loss."
+)
+BILLING_NOTE = "Cost is for the whole accelerators in use, since a machine's others can run copies."
+_PADDED, _CHECK, _REGRET, _BILLED = "padded_prompt_tokens", "check", "regret_nats", "billed"
 # In a longer sweep they would bury the warnings.
 _MOST_LOSS_LINES = 4
-_HEADINGS = {_PADDED: "prompt\npadded to", _CHECK: "output\ncheck"}
+_HEADINGS = {_PADDED: "prompt\npadded to", _CHECK: "output\ncheck", _REGRET: "regret\nnats", _BILLED: "cost\nis for"}
 
 
 def report_text(report: Report, width: int | None = None) -> str:
@@ -53,7 +60,7 @@ def _table(report: Report, width: int | None) -> str:
     shown = varying(labels) or ["engine"]
     columns, yardstick = _columns(report), yardstick_of(report.cases[0].work)
     rows = [
-        [*(label[name] for name in shown), case.status, *(_figure(case, name) for name in columns)]
+        [*(label[name] for name in shown), case.status, *(_cell(case, name, report.environment) for name in columns)]
         for case, label in zip(report.cases, labels, strict=True)
     ]
     headings = [*shown, "status", *(_HEADINGS.get(name) or yardstick.heading(name) for name in columns)]
@@ -67,7 +74,7 @@ def _table(report: Report, width: int | None) -> str:
         interval = "Brackets hold the 95% interval over repeats" if repeats[-1] > 1 else "One repeat gives no interval"
         lines.append(f"{counts} of {plural(settings.iterations, 'iteration')}. {interval}.")
     names = [" ".join(label[name] for name in shown) for label in labels]
-    return joined([*lines, *_bases(report, columns), *findings.of_workload(report), *_notes(report.cases, names)])
+    return joined([*lines, *_bases(report, columns), *findings.of_workload(report), *_notes(report, names)])
 
 
 def plan_text(plan: Plan) -> str:
@@ -109,6 +116,13 @@ def describe_machine(environment: Environment) -> str:
     return f"{environment.target} ({devices})"
 
 
+def describe_price(environment: Environment) -> str | None:
+    if not (price := environment.price):
+        return None
+    covered = f" for {plural(price.accelerators, accelerator_unit(environment.target))}" if price.accelerators else ""
+    return f"${price.usd_per_hour:g} an hour{covered} ({price.source})."
+
+
 def describe_quality(quality: Quality) -> str:
     if quality.verdict == "pass" and quality.loss:
         return f"pass: {_loss_words(quality.loss)}"
@@ -128,7 +142,8 @@ def describe_ceilings(environment: Environment, kind: CeilingKind) -> str | None
     def words(ceiling: Ceiling) -> str:
         if ceiling.quantity == "bytes_per_s":
             return f"{format_figure(ceiling.value / 1e9)} GB/s"
-        return f"{format_figure(ceiling.value / 1e12)} TFLOP/s in {ceiling.dtype}"
+        unit = "TOP/s" if ceiling.dtype == "int8" else "TFLOP/s"
+        return f"{format_figure(ceiling.value / 1e12)} {unit} in {ceiling.dtype}"
 
     def width(ceiling: Ceiling) -> str:
         if ceiling.cores:
@@ -150,18 +165,29 @@ def _columns(report: Report) -> list[str]:
     if measured(_PADDED):
         # The first token's time follows this length and not the prompt's, so no table goes without it.
         columns.insert(columns.index("ttft_s") + 1 if "ttft_s" in columns else 0, _PADDED)
+    if any(case.variant.quantization != "none" and _figure(case, _REGRET) != "-" for case in report.cases):
+        columns.insert(columns.index(yardstick.rate) + 1 if yardstick.rate in columns else len(columns), _REGRET)
+    if yardstick.cost in columns and any(billing(case, report.environment.price) for case in report.cases):
+        columns.insert(columns.index(yardstick.cost) + 1, _BILLED)
     return [*columns, _CHECK]
 
 
 def _bases(report: Report, columns: list[str]) -> list[str]:
-    """What the shares and the costs in the table rest on."""
-    environment, lines = report.environment, []
+    """What the regrets, the shares and the costs in the table rest on."""
+    environment, lines = report.environment, [REGRET_NOTE] * (_REGRET in columns)
     if set(SHARES) & set(columns):
         lines.append(describe_ceilings(environment, preferred_kind(environment)) or "No ceiling is known.")
-    if yardstick_of(report.cases[0].work).cost in columns and (price := environment.price):
+    if yardstick_of(report.cases[0].work).cost in columns and (price := describe_price(environment)):
         uses = dict.fromkeys(str(device_use(case, environment)) for case in report.cases if case.status == "ok")
-        lines.append(f"Price: ${price.usd_per_hour:g} an hour ({price.source}). It used {'; '.join(uses)}.")
+        basis = BILLING_NOTE if _BILLED in columns else "Cost is for the whole machine."
+        lines.append(f"Price: {price} It used {'; '.join(uses)}. {basis}")
     return lines
+
+
+def _cell(case: Case, name: str, environment: Environment) -> str:
+    if name == _BILLED:
+        return str(billing(case, environment.price) or "whole machine") if has_figures(case) else "-"
+    return _figure(case, name)
 
 
 def _figure(case: Case, name: str) -> str:
@@ -169,6 +195,8 @@ def _figure(case: Case, name: str) -> str:
         return str(case.observed.get(name, "-"))
     if name == _CHECK:
         return case.quality.verdict if case.samples else "-"
+    if name == _REGRET:
+        return format_regret(case.quality.regret_nats)
     if name == "context_length":
         return f"{case.model.context_length:,}" if case.model.context_length else "-"
     metric, column = case.metrics.get(name), COLUMNS[name]
@@ -182,8 +210,9 @@ def _figure(case: Case, name: str) -> str:
     return text
 
 
-def _notes(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
+def _notes(report: Report, names: Sequence[str]) -> list[str]:
     """Reasons and warnings. Cases that share one share its line."""
+    cases = report.cases
     notes: dict[str, list[str]] = {}
     for case, name in zip(cases, names, strict=True):
         texts = [f"{case.status}: {case.reason}"] if case.reason else []
@@ -198,12 +227,23 @@ def _notes(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
             )
         if case.status == "ok" and case.quality.loss and len(cases) <= _MOST_LOSS_LINES:
             texts.append(f"check: {_loss_words(case.quality.loss)}.")
-        if is_weak(case):
-            texts.append(f"note: under {WINDOW} new tokens, the output check can miss a fault.")
+        texts += [f"note: {caveat}." for caveat in regret.caveats(case)]
+        if case.status == "ok" and (why := why_no_regret(case)):
+            texts.append(f"note: what quantizing cost is unknown: {why}.")
+        if share_of_dtype(case, case, report.environment):
+            texts.append(
+                f"note: its share of FLOP/s is of {case.variant.dtype}'s, which is not the arithmetic that ran."
+            )
         if isinstance(chunks := case.observed.get("prefill_chunks"), int) and chunks > 1:
             texts.append(f"note: prefill ran in {chunks} chunks, to fit in memory.")
         if (template := case.observed.get("chat_template", OWN_CHAT_TEMPLATE)) != OWN_CHAT_TEMPLATE:
             texts.append(f"note: chat template: {template}.")
+        used, held = case.observed.get("prompt_file_tokens_used"), case.observed.get("prompt_file_tokens")
+        if isinstance(used, int) and isinstance(held, int) and used < held:
+            texts.append(
+                f"note: the prompts used {used:,} of the file's {held:,} tokens, cut as one text. "
+                "A .jsonl file gives a case for each prompt."
+            )
         for text in texts:
             notes.setdefault(text, []).append(name)
     return [f"{text} [{named[0] if len(named) == 1 else plural(len(named), 'case')}]" for text, named in notes.items()]

@@ -1,19 +1,27 @@
 """A comparison's findings as sentences and cells, for the terminal and the page alike."""
 
-from genbench.analysis.layout import format_figure, format_interval
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from genbench.analysis.layout import format_figure, format_interval, format_regret
 from genbench.analysis.names import side_label, variant_label
-from genbench.analysis.results import Choice, Comparison, Entry, Gate, Lead, Ranking, Ratio, Side, Source
-from genbench.analysis.tables import describe_ceilings, describe_machine
+from genbench.analysis.results import Choice, Comparison, Entry, Gate, Lead, Ranking, Ratio, Side, Source, Standings
+from genbench.analysis.tables import BILLING_NOTE, REGRET_NOTE, describe_ceilings, describe_machine, describe_price
 from genbench.report.columns import COLUMNS
 from genbench.report.schema import Measured
 from genbench.report.yardsticks import yardstick_of
-from genbench.spec.base import plural
+from genbench.spec.base import grouped, plural
 
 INTERVAL_NOTE = "Brackets hold 95% intervals over repeats. They leave out drift between hosts and days."
 
 
-def ranking_title(ranking: Ranking | Choice) -> str:
-    return ranking.title + (", quantized" if ranking.quantized else "")
+def titled_choices(comparison: Comparison) -> list[tuple[str, Choice]]:
+    """Where a question has an answer of each kind, each title says which."""
+    return [
+        (choice.title + (", quantized" if choice.quantized else ", unquantized" * (len(both) > 1)), choice)
+        for both in grouped(comparison.choices, lambda choice: choice.title)
+        for choice in sorted(both, key=lambda choice: choice.quantized)
+    ]
 
 
 def side_words(side: Side, comparison: Comparison) -> str:
@@ -33,15 +41,65 @@ def ratio_words(ratio: Ratio) -> str:
     return f"{format_figure(ratio.ratio)}x {interval_words(ratio)}"
 
 
-def answers(ranking: Ranking, comparison: Comparison) -> list[tuple[str, list[str]]]:
-    """A sentence for the fastest, and one for the cheapest where machines have prices; each with its caveats."""
-    yardstick = yardstick_of(ranking.work)
+def regret_words(entries: Sequence[Entry]) -> str:
+    """What quantizing cost these cases; nothing if none is quantized."""
+    quantized = [entry for entry in entries if entry.is_quantized]
+    regrets = sorted(regret for entry in quantized if (regret := entry.quality.regret_nats) is not None)
+    if not regrets:
+        return f"regret unknown: {quantized[0].no_regret}" if quantized else ""
+    span = " to ".join(dict.fromkeys(map(format_regret, (regrets[0], regrets[-1]))))
+    return f"regret {span} nats" + " where known" * (len(regrets) < len(quantized))
+
+
+def billed_words(entry: Entry) -> str:
+    return str(entry.billed or "whole machine")
+
+
+def cost_words(entry: Entry, unit: str, metric: str) -> str:
+    return f"${figure_words(entry, metric)} {unit}" + (f" for {entry.billed}" if entry.billed else "")
+
+
+class Answer(NamedTuple):
+    """One lead of one piece of work."""
+
+    ranking: Ranking
+    lead: Lead
+    is_speed: bool
+    # Whether it leaves out the quantized cases of its work.
+    unquantized_only: bool
+    sentence: str
+
+
+def answers(standings: Standings, comparison: Comparison) -> list[Answer]:
+    """The fastest and the cheapest of all. Then of the unquantized, unless an unquantized case has won outright."""
+    found = list(leads(standings.everyone, comparison))
+    won = {each.is_speed for each in found if has_won(each.lead) and not each.lead.first.is_quantized}
+    rest = leads(standings.unquantized, comparison, unquantized_only=True) if standings.unquantized else ()
+    return found + [each for each in rest if each.is_speed not in won]
+
+
+def leads(ranking: Ranking, comparison: Comparison, *, unquantized_only: bool = False) -> Iterator[Answer]:
+    yardstick, scope = yardstick_of(ranking.work), " unquantized" * unquantized_only
     rate = f"{format_figure(ranking.fastest.value)} {yardstick.rate_words}"
-    found = [(_lead(ranking.fastest, "Fastest", "speed", rate, "rate", comparison), ranking.fastest.caveats)]
-    if ranking.cheapest and len({entry.report for entry in ranking.entries}) > 1:
-        cost = f"${format_figure(ranking.cheapest.value)} {yardstick.cost_words}"
-        found.append((_lead(ranking.cheapest, "Cheapest", "cost", cost, "cost", comparison), ranking.cheapest.caveats))
-    return found
+    sentence = _lead(ranking, ranking.fastest, ("Fastest", "speed", "rate"), scope, rate, comparison)
+    yield Answer(ranking, ranking.fastest, True, unquantized_only, sentence)
+    # Among cases that bear one price, the fastest is the cheapest.
+    if ranking.cheapest and len({(entry.report, billed_words(entry)) for entry in ranking.entries}) > 1:
+        cost = cost_words(ranking.entry_of(ranking.cheapest.first), yardstick.cost_words, yardstick.cost)
+        sentence = _lead(ranking, ranking.cheapest, ("Cheapest", "cost", "cost"), scope, cost, comparison)
+        yield Answer(ranking, ranking.cheapest, False, unquantized_only, sentence)
+
+
+def has_won(lead: Lead) -> bool:
+    return bool(lead.over_second and lead.over_second.verdict == "better")
+
+
+def terms_notes(comparison: Comparison) -> list[str]:
+    """What a regret is, and a cost for part of a machine, where there are any."""
+    entries = [entry for ranking in comparison.rankings for entry in ranking.entries]
+    return [REGRET_NOTE] * any(entry.is_quantized for entry in entries) + [BILLING_NOTE] * any(
+        entry.billed for entry in entries
+    )
 
 
 def limits_words(comparison: Comparison) -> str:
@@ -54,9 +112,9 @@ def choice_words(choice: Choice, comparison: Comparison) -> str:
     if entry is None or choice.work is None:
         return "None is within the limits."
     yardstick = yardstick_of(choice.work)
-    price = figure_words(entry, yardstick.cost)
-    cost = f"${price} {yardstick.cost_words}" if price != "-" else "the highest rate, so cheapest at any price"
-    text = f"{side_words(entry, comparison)} at batch {choice.work.batch_size}: {cost}. "
+    priced = figure_words(entry, yardstick.cost) != "-"
+    cost = cost_words(entry, yardstick.cost_words, yardstick.cost) if priced else "the cheapest at any price"
+    text = f"{side_words(entry, comparison)} at batch {choice.work.batch_size}: {cost}{_beside(entry)}. "
     text += f"First {latency_words(entry)}."
     if choice.next and choice.next_work and choice.over_next:
         verdict = "cheaper" if choice.over_next.verdict == "better" else "inconclusive"
@@ -75,12 +133,10 @@ def latency_words(entry: Entry) -> str:
 
 
 def source_words(source: Source, comparison: Comparison) -> str:
-    environment, price = source.environment, source.environment.price
+    environment = source.environment
     parts = [
         f"{source.file + ', ' if source.file else ''}{source.status}, on {describe_machine(environment)}.",
-        f"${price.usd_per_hour:g} an hour ({price.source})."
-        if price
-        else "No price: `compare --price-per-hour` takes one.",
+        describe_price(environment) or "No price: `compare --price-per-hour` takes one.",
         describe_ceilings(environment, comparison.ceiling) or f"No {comparison.ceiling} ceiling.",
     ]
     return " ".join(parts)
@@ -99,11 +155,18 @@ def gate_words(gate: Gate) -> str:
     return text
 
 
-def _lead(lead: Lead, superlative: str, quality: str, figure: str, noun: str, comparison: Comparison) -> str:
-    first = f"{side_words(lead.first, comparison)}, at {figure}"
+def _lead(
+    ranking: Ranking, lead: Lead, words: tuple[str, str, str], scope: str, figure: str, comparison: Comparison
+) -> str:
+    superlative, quality, noun = words
+    first = f"{side_words(lead.first, comparison)}, at {figure}{_beside(ranking.entry_of(lead.first))}"
     if lead.second is None or lead.over_second is None:
-        return f"Alone: {first}."
+        return f"Alone{scope}: {first}."
     against = f"{ratio_words(lead.over_second)} the {noun} of {side_words(lead.second, comparison)}"
-    if lead.over_second.verdict == "better":
-        return f"{superlative}: {first}: {against}."
-    return f"Inconclusive on {quality}: {first}, has {against}."
+    if has_won(lead):
+        return f"{superlative}{scope}: {first}: {against}."
+    return f"Inconclusive on{scope} {quality}: {first}, has {against}."
+
+
+def _beside(entry: Entry) -> str:
+    return f" ({regret_words([entry])})" if entry.is_quantized else ""

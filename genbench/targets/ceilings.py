@@ -22,6 +22,8 @@ _KERNEL_S = 0.25
 _LONGEST_PRODUCT_S = 0.05
 
 Clock = Callable[[], float]
+# Given a square matrix, it gives a call that multiplies two of that size.
+Product = Callable[[torch.Tensor], Callable[[], object]]
 
 
 def measure_ceilings(
@@ -58,17 +60,24 @@ def _bandwidth(target: Target, clock: Clock) -> Ceiling:
 
 
 def _products(target: Target, dtype: str, clock: Clock) -> Ceiling:
+    rate, side = best_rate(
+        lambda matrix: partial(torch.nn.functional.linear, matrix, matrix.clone()), target, dtype, clock
+    )
+    source = f"measured: a product of two {side} x {side} {dtype} matrices"
+    return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=source, dtype=dtype)
+
+
+def best_rate(product: Product, target: Target, dtype: str, clock: Clock) -> tuple[float, int]:
+    """Operations a second, and the side of the matrices that gave them."""
     rates = []
     for side in _SIDES:
         # Random values, since a GPU draws less power on zeros and so runs faster.
         matrix = torch.randn(side, side, device=target.device).to(getattr(torch, dtype))
-        seconds = _best_time(partial(torch.nn.functional.linear, matrix, matrix.clone()), target, clock)
+        seconds = _best_time(product(matrix), target, clock)
         rates.append((2 * side**3 / seconds, side))
         if seconds > _LONGEST_PRODUCT_S or 32 * matrix.nbytes > target.available_memory():
             break
-    rate, side = max(rates)
-    source = f"measured: a product of two {side} x {side} {dtype} matrices"
-    return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=source, dtype=dtype)
+    return max(rates)
 
 
 def _best_time(kernel: Callable[[], object], target: Target, clock: Clock) -> float:

@@ -3,7 +3,7 @@
 import random
 
 from genbench.report.context import put_in_context
-from genbench.report.cost import find_price
+from genbench.report.cost import find_price, with_accelerators
 from genbench.report.metrics import compute_metrics
 from genbench.report.schema import Ceiling, Device, Quality
 from support.reports import case, iteration, repeat, report
@@ -18,8 +18,10 @@ def noisy_case(gap=0.02, *, first=0.2, seed=0, repeats=3, between=0.01, within=0
         process = draw.lognormvariate(0, between)
         paces = [process * draw.lognormvariate(0, within) for _ in range(3)]
         samples.append(repeat(*(iteration(first * pace, gap * pace, new) for pace in paces)))
-    variant = {name: fields.pop(name) for name in ("dtype", "quantization", "threads", "cores") if name in fields}
-    quality = Quality(verdict="pass", regret_nats=fields.pop("regret", 0.001), worst_window_nats=0.01, limit_nats=0.2)
+    settings = ("dtype", "quantization", "quantization_scheme", "threads", "cores")
+    variant = {name: fields.pop(name) for name in settings if name in fields}
+    regrets = {"regret_nats": fields.pop("regret", 0.001), "engine_regret_nats": 0.001, "worst_window_nats": 0.01}
+    quality = Quality(verdict="pass", **regrets, limit_nats=0.2)
     built = case(*samples, **{"quality": quality, **fields})
     built.variant = built.variant.model_copy(update=variant)
     built.id += "".join(f"-{value}" for value in (new, built.model.name, *variant.values()))
@@ -31,12 +33,12 @@ def noisy_case(gap=0.02, *, first=0.2, seed=0, repeats=3, between=0.01, within=0
     return built
 
 
-def machine(*cases, target="cpu", instance_type=None, price=None, ceilings=("measured",), **flags):
+def machine(*cases, target="cpu", instance_type=None, price=None, ceilings=("measured",), details=None, **flags):
     built = report(*cases, **flags)
     environment = built.environment
     environment.target, environment.instance_type = target, instance_type
-    environment.devices = [Device(name=_DEVICES[target], memory_bytes=24 * 10**9)]
-    environment.price = find_price(price, instance_type)
+    environment.devices = [Device(name=_DEVICES[target], memory_bytes=24 * 10**9, details=details or {})]
+    environment.price = with_accelerators(find_price(price, instance_type), environment)
     for kind in ceilings:
         scale = (1 if target == "cpu" else 20) * (1 if kind == "measured" else 2)
         environment.ceilings += [
