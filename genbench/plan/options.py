@@ -157,7 +157,7 @@ _COMMON_OPTIONS = (
     Option(
         "sequence_length",
         "N",
-        "The length to compile for on Neuron; by default the longest case's.",
+        "The length to compile for on Neuron; by default each case's own, or up to a quarter more.",
         values.whole_number,
     ),
     Option("seed", "N", "Seeds random weights and their inputs.", _zero_or_more, default=0),

@@ -211,7 +211,7 @@ def _expand(run: Values, axes: Axes) -> Iterator[PlannedCase]:
         )
         # Without the defaults, a new optional field changes no id.
         asked = [each.model_dump(exclude_defaults=True, exclude={"prompt": {"path"}}) for each in (work, variant)]
-        yield PlannedCase(id=digest(asked)[-12:], work=work, variant=variant)
+        yield PlannedCase(id=digest(asked)[-12:], work=work, variant=variant, max_length=run.get("max_length"))
 
 
 def _with_source(models: list[ModelRef], source: ModelRef) -> list[ModelRef]:

@@ -125,7 +125,7 @@ class VariantRequest(FrozenData):
     quantization: str | None = Field(description="Null for whatever the checkpoint holds.")
     threads: int | None = Field(description="Null for all that the host and its limits allow.")
     cores: int | None = Field(default=None, description="On Neuron; null for the most that the model splits over.")
-    sequence_length: int | None = Field(default=None, description="On Neuron; null for that of the longest case.")
+    sequence_length: int | None = Field(default=None, description="On Neuron; null for about the case's own.")
 
 
 class PlannedCase(FrozenData):
@@ -135,6 +135,7 @@ class PlannedCase(FrozenData):
     targets: tuple[TargetName, ...] | None = Field(
         default=None, min_length=1, description="Those that run it, where a suite varies by target; null for all."
     )
+    max_length: int | None = Field(default=None, description="Of its --inc-length sweep, which Neuron compiles once.")
 
 
 class Settings(Data):
