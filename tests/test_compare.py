@@ -1,4 +1,4 @@
-"""Pairing, ranking, cost and the regression gate, on made-up reports."""
+"""Pairing, ranking and cost, on made-up reports."""
 
 import re
 
@@ -10,7 +10,7 @@ from genbench.analysis.comparison_text import comparison_text
 from genbench.analysis.tables import report_text
 from genbench.cli.main import main
 from genbench.report.codec import dump_report
-from genbench.report.schema import Fallback, MeasuredCompile, Notice, Quality
+from genbench.report.schema import MeasuredCompile, Notice, Quality
 from support.fleet import machine, noisy_case
 from support.running import strict_json
 
@@ -292,67 +292,6 @@ def test_limits_that_nothing_meets_or_that_an_interval_crosses_are_said():
 def test_limits_compare_machines_whose_largest_batches_differ():
     small, large = machine(noisy_case(rows=7), price=1), machine(noisy_case(rows=90), price=2, target="cuda")
     assert genbench.compare(small, large, max_ttft=1).choices[0].work.batch_size == 90
-
-
-@pytest.mark.parametrize(
-    ("candidate", "code", "phrase"),
-    [
-        ({"gap": 0.04}, 1, "tpot_s is"),
-        ({"gap": 0.0204}, 0, "No regression past 10%"),
-        ({"gap": 0.01}, 0, "No regression"),
-        ({"gap": 0.026, "between": 0.2}, 0, "too noisy"),
-        ({"gap": 0.04, "repeats": 1}, 2, "cannot be judged"),
-        ({"status": "oom", "reason": "no room"}, 1, "was ok, and is oom: no room"),
-    ],
-)
-def test_the_regression_gate(command, candidate, code, phrase):
-    done = command(machine(noisy_case()), machine(noisy_case(seed=1, **candidate)), flags="--fail-on-regression 10")
-    assert done.exit_code == code and phrase in done.stdout
-
-
-def test_the_gate_sees_a_case_that_failed_before_its_work_was_known(command):
-    broken = noisy_case(status="error", reason="the model is gone")
-    broken.work.model = broken.work.input_hash = None
-    assert command(machine(noisy_case()), machine(broken), flags="--fail-on-regression 5").exit_code == 1
-
-
-def test_the_gate_sees_auto_fall_back_to_a_slower_engine():
-    stock, tuned = two_engines(0.01)
-    fallen = noisy_case(0.019, engine="eager", fallbacks=[Fallback(engine="compiled", reason="")])
-    fallen.id = tuned.id
-    gate = genbench.compare(machine(stock, tuned), machine(stock, fallen), fail_on_regression=10).gate
-    assert {each.candidate.variant.engine for each in gate.regressions} == {"eager"}
-
-
-def test_the_gate_is_adjusted_for_the_number_of_rows():
-    def run(seed):
-        return machine(*(noisy_case(prompt=prompt, seed=1000 * seed + prompt, new=2) for prompt in range(1, 101)))
-
-    comparisons = [genbench.compare(run(seed), run(seed + 1), fail_on_regression=0) for seed in (6, 8, 16)]
-    assert sum(row.verdict == "worse" for each in comparisons for row in each.comparisons) > 6
-    assert [each.gate.regressions for each in comparisons] == [[]] * 3
-
-
-def test_the_gate_holds_each_request_to_its_own_past_where_no_variant_is_equal():
-    before, after = two_engines(0.01), (noisy_case(0.2, threads=4), noisy_case(0.01, engine="compiled", threads=4))
-    for old, new in zip(before, after, strict=True):
-        new.id = old.id
-    gate = genbench.compare(machine(*before), machine(*after), fail_on_regression=5).gate
-    assert {each.candidate.variant.engine for each in gate.regressions} == {"generate"}
-
-
-@pytest.mark.parametrize(("rows", "code", "phrase"), [(8, 1, "fell to 8"), (63, 0, "No regr"), (None, 2, "no match")])
-def test_the_gate_accounts_for_every_case_of_the_baseline(command, rows, code, phrase):
-    largest, later = noisy_case(rows=64), [noisy_case(rows=rows)] if rows else []
-    for case in later:
-        case.id = largest.id
-    done = command(machine(noisy_case(), largest), machine(noisy_case(), *later), flags="--fail-on-regression 5")
-    assert done.exit_code == code and phrase in done.stdout
-
-
-def test_the_gate_holds_reports_to_the_first_alone():
-    reports = [machine(noisy_case()), *(machine(noisy_case(), noisy_case(gap, rows=4)) for gap in (0.01, 0.1))]
-    assert genbench.compare(reports, fail_on_regression=5).gate.regressions == []
 
 
 def test_the_cheapest_within_limits_is_held_to_the_other_machine_and_not_to_its_own_next():

@@ -32,8 +32,9 @@ def comparison_text(comparison: Comparison, width: int | None = None) -> str:
     lines += ["", wording.INTERVAL_NOTE, f"Shares are of the {comparison.ceiling} ceilings."]
     lines += wording.terms_notes(comparison)
     if gate := comparison.gate:
-        lines += ["", wording.gate_words(gate) + (":" if gate.regressions or gate.unmatched else ".")]
-        lines += [f"  {each.title}, on {side_label(each.candidate)}: {each.reason}" for each in gate.regressions]
+        listed = [*gate.regressions, *gate.undecided]
+        lines += ["", wording.gate_words(gate) + (":" if listed or gate.unmatched else ".")]
+        lines += [f"  {each.title}, on {side_label(each.candidate)}: {each.reason}" for each in listed]
         lines += [f"  {each}" for each in gate.unmatched]
     return joined(lines)
 

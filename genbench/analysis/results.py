@@ -138,19 +138,28 @@ class Regression(Data):
     reason: str
 
 
+class Undecided(Regression):
+    """A row that is shown to be neither within the limit nor past it."""
+
+    repeats: int | None = Field(description="About how many in each run would decide it; null if too near the limit.")
+
+
 class Gate(Data):
     """What --fail-on-regression found."""
 
     percent: float
+    verdict: Literal["pass", "fail", "undecided"] = Field(default="undecided", description="Exit 0, 1 or 2.")
     rows: int = Field(description="The timed rows that had an interval, and that its confidence is adjusted for.")
     rows_without_interval: int
-    rows_undecided: int = Field(description="Those whose adjusted interval is too wide to rule a regression out.")
+    rows_undecided: int = Field(description="Those whose interval is too wide to rule a regression out.")
     regressions: list[Regression]
-    unmatched: list[str] = Field(description="The first report's `ok` cases that a later one does not have.")
+    undecided: list[Undecided] = Field(default=[], description="Those rows, and the ones without an interval.")
+    repeats_needed: int | None = Field(default=None, description="The most that any of them names.")
+    unmatched: list[str] = Field(description="The first report's cases that it did not measure, or a later one lacks.")
 
     @property
     def is_incomplete(self) -> bool:
-        return bool(self.rows_without_interval or self.unmatched or not self.rows)
+        return bool(self.undecided or self.unmatched or not self.rows)
 
 
 class Standings(NamedTuple):

@@ -147,12 +147,18 @@ def gate_words(gate: Gate) -> str:
         return f"{plural(len(gate.regressions), 'regression')} past {gate.percent:g}%"
     if gate.unmatched:
         return f"Regressions cannot be judged: {plural(len(gate.unmatched), 'case')} of the baseline found no match"
+    if gate.undecided:
+        rows = plural(gate.rows + gate.rows_without_interval, "row")
+        text = f"Undecided: a regression past {gate.percent:g}% is not ruled out in {len(gate.undecided):,} of {rows}"
+        if gate.rows_without_interval:
+            return f"{text}. One repeat gives no interval: make both runs with --repeats {gate.repeats_needed} or more"
+        if all(each.repeats for each in gate.undecided):
+            return f"{text}. To decide, make both runs with about --repeats {gate.repeats_needed}"
+        rest = f", and --repeats {gate.repeats_needed} for the others" if gate.repeats_needed else ""
+        return f"{text}. More repeats cannot decide a row so near the limit: use another limit{rest}"
     if gate.is_incomplete:
-        return "Regressions cannot be judged: that takes a pair of valid cases, and two repeats or more in each"
-    text = f"No regression past {gate.percent:g}% in {plural(gate.rows, 'row')}"
-    if gate.rows_undecided:
-        text += f", but {gate.rows_undecided} of them are too noisy to rule one out. Raise --repeats"
-    return text
+        return "Regressions cannot be judged: that takes a pair of valid cases"
+    return f"No regression past {gate.percent:g}% in {plural(gate.rows, 'row')}"
 
 
 def _lead(
