@@ -46,7 +46,7 @@ def test_the_tuned_path_costs_no_correctness(smollm):
 
 @pytest.mark.parametrize("quantization", ["bnb-nf4", "bnb-fp4"])
 def test_honest_four_bit_output_passes(smollm, quantization):
-    flags = {"engine": "eager", "dtype": None, "batch_size": 2, "prompt_tokens": 40, "new_tokens": "8,256"}
+    flags = {"engine": "eager", "dtype": None, "batch_size": 2, "prompt_tokens": 40, "new_tokens": "8, 256"}
     cases = check_here(run_cases(model=smollm, quantize=quantization, **flags), smollm)
     assert [(case.status, case.quality.verdict) for case in cases] == [("ok", "pass")] * 2
     assert cases[1].quality.regret_nats > 0.02

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from genbench.kernels.library import Matrix, address, build
-from genbench.models.integer_layers import DynamicLinear, TiedEmbedding
+from genbench.models.integer_layers import DynamicLinear, IntegerLinear, TiedEmbedding
 from genbench.models.packing import GROUP
 from genbench.profiling.labels import as_operator
 from genbench.targets.instructions import InstructionSet
@@ -159,7 +159,7 @@ def _unquantized(module: nn.Module) -> list[nn.Parameter]:
 
 
 def _format_of(linear: Any) -> str | None:
-    if isinstance(linear, DynamicLinear):
+    if isinstance(linear, IntegerLinear):
         return f"Int{linear.bits}"
     return "Plain" if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter else None
 

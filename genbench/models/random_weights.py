@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
 from typing import Any
 
 import torch
@@ -43,19 +44,23 @@ def build_random(
 
     def materialize(deferred: nn.Parameter) -> None:
         # bitsandbytes quantizes a layer as it moves from the host to the device.
-        quantized = names[deferred][0].removesuffix(".weight") in layers
-        drawn = draw(deferred, f"{seed}:{names[deferred][0]}", torch.device("cpu") if quantized else target.device)
+        on_host = quantization in bnb.BITSANDBYTES and names[deferred][0].removesuffix(".weight") in layers
+        drawn = draw(deferred, f"{seed}:{names[deferred][0]}", torch.device("cpu") if on_host else target.device)
         weight = nn.Parameter(drawn, requires_grad=False)
         for name in names[deferred]:
             owner, _, attribute = name.rpartition(".")
             if owner in layers and attribute == "weight":
-                model.set_submodule(owner, quantize(layers[owner], weight.data))
-                target.release_freed_memory()
+                with quantizing:
+                    model.set_submodule(owner, quantize(layers[owner], weight.data))
+                    target.release_freed_memory()
             else:
                 setattr(model.get_submodule(owner), attribute, weight)
 
     # Quantizing a layer takes several times its size for a moment, so layers go one at a time.
-    with ThreadPoolExecutor(1 if layers else torch.get_num_threads()) as pool:
+    quantizing = Lock()
+    # On the host, those that wait for it would take the memory that quantizing is meant to save.
+    waits_on_host = layers and (quantization in bnb.BITSANDBYTES or target.device.type == "cpu")
+    with ThreadPoolExecutor(1 if waits_on_host else torch.get_num_threads()) as pool:
         list(pool.map(materialize, names))
     if quantization in integers.BITS:
         integers.quantize_head(model, dtype, target)

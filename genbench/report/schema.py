@@ -243,8 +243,17 @@ class Case(Data):
     warnings: list[Notice] = []
     profile: Profile | None = Field(default=None, description="Null unless --profile was given and the case is ok.")
     samples: list[Repeat] = []
+    precision: float | None = Field(
+        default=None,
+        gt=0,
+        description="The half-width that --precision added repeats toward, as a share. Its intervals allow for that.",
+    )
     prompt_token_ids: TokenRows | None = None
     output_token_ids: TokenRows | None = None
+    sealed_tokens: str | None = Field(
+        default=None,
+        description="In place of every list of ids, where the prompt is the user's own: they, encrypted with its text.",
+    )
 
 
 class Device(Data):
@@ -322,6 +331,9 @@ class Report(Data):
     finished_at: datetime | None = None
     environment: Environment
     cases: list[Case]
+    merged_cases: list[str] | None = Field(
+        default=None, description="Planned cases that came to the same as an earlier one, and ran as that. By id."
+    )
     recordings: list[Recording] = []
     plan: Plan
 

@@ -85,7 +85,7 @@ def _judged(case: Case, scored: Scored) -> Checked:
 
 def _not_scored(case: Case, failure: Failed) -> Checked:
     if failure.status == "timeout":
-        return Checked(case, unchecked(f"scoring passed --timeout. {_ELSEWHERE} more time or speed"), broke=True)
+        return Checked(case, unchecked(f"scoring passed its timeout. {_ELSEWHERE} more time or speed"), broke=True)
     cause = failure.reason.replace(OOM_REMEDY, "").strip().rstrip(".")
     if failure.status in ("oom", "unsupported"):
         return Checked(case, unchecked(f"{cause}. {_ELSEWHERE} more memory"))

@@ -82,11 +82,11 @@ class Worker:
         if isinstance(job, RenderJob):
             return self._render(job)
         if isinstance(job, CeilingJob):
-            from genbench.targets.ceilings import measure_ceilings
+            from genbench.runner.ceilings import ceilings_for
 
             self._target = open_target(job.target)
             self._tell(Phase(name="running", detail="measuring bandwidth and FLOP/s"))
-            return Ceilings(ceilings=measure_ceilings(self._target, job.dtypes, job.threads))
+            return Ceilings(ceilings=ceilings_for(job, self._target))
         if isinstance(job, InspectJob):
             prepare_imports("cpu")
             from genbench.models.inspection import inspect_model

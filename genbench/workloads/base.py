@@ -20,6 +20,8 @@ class Trial(ABC):
     passes: list[str] | None = None
     # How long it spent in a data loader, if it has one.
     loading_s: float | None = None
+    # Whether `run` stamps only once a result is on the host. The device may then be at work on the next.
+    reads_results = False
 
     @abstractmethod
     def prepare(self) -> Compilation | None:
