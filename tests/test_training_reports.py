@@ -36,7 +36,7 @@ def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
         work=planned.work.unresolved().model_copy(update={"model": "sha256:0", "input_hash": "sha256:1"}),
         variant=Variant(engine="eager", dtype="float32", quantization="none", threads=2),
         samples=samples,
-        observed={"step_flops": 10**11},
+        observed={"step_flops": 10**11, "loader_cold": True},
         quality=Quality(verdict="pass", loss=LOSS),
         status="ok",
         reason=None,
@@ -60,6 +60,14 @@ def trained(step_s=1.0, added=(0.001, 0.002, 0.003), loading_s=0.002, **flags):
 )
 def test_words_say_whether_the_loader_matters(added, loading_s, words):
     assert f"The loader {words}" in report_text(machine(trained(added=added, loading_s=loading_s)))
+
+
+@pytest.mark.parametrize(("added", "words"), [(0.001, "is not judged"), (0.2, "holds training back")])
+def test_a_loader_that_read_from_memory_is_never_called_fast_enough(added, words):
+    case = trained(added=[added] * 3)
+    del case.observed["loader_cold"]
+    text = report_text(machine(case))
+    assert f"The loader {words}" in text and "does not matter" not in text
 
 
 def test_a_loader_that_stalls_now_and_then_is_not_hidden():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from genbench.datasets.token_files import Ids
+from genbench.datasets.token_files import Ids, TokenFile
 
 # The model's inputs, then its targets.
 Arrays = tuple[Ids, ...]
@@ -17,6 +17,9 @@ IGNORED = -100
 
 class Dataset(ABC):
     """Constructing one checks its files' sizes. Any fault in them raises BadInput, which names the file."""
+
+    # All that `row` reads.
+    files: list[TokenFile]
 
     @abstractmethod
     def fingerprint(self) -> object:

@@ -32,12 +32,12 @@ class CodebookDataset(Dataset):
     def __init__(self, folder: Path, block_size: int, shape: CodebookShape) -> None:
         self._shape, self._block_size = shape, block_size
         self._parts = [self._open(codes, metadata) for codes, metadata in _pairs(folder)]
+        self.files = [part.codes for part in self._parts]
         self._ends = list(accumulate(len(part.metadata) for part in self._parts))
         self._tokenizer, self._tokenizer_digest = _open_tokenizer(folder, shape)
 
     def fingerprint(self) -> object:
-        codes = fingerprints([part.codes for part in self._parts])
-        return [codes, [digest(part.metadata) for part in self._parts], self._tokenizer_digest]
+        return [fingerprints(self.files), [digest(part.metadata) for part in self._parts], self._tokenizer_digest]
 
     def row(self, draw: random.Random) -> Arrays:
         """The prefix's ids, the codes that follow it, and the codes that its last id and each of those predict."""

@@ -3,7 +3,8 @@
 import hashlib
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,11 +21,12 @@ _FEWEST_WINDOWS_A_FILE = 3
 _IDS_TO_TELL_THE_WIDTH = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenFile:
     path: Path
     count: int
     vocabulary: int
+    may_be_cached: bool = True
 
     @classmethod
     def at(cls, path: Path, vocabulary: int) -> "TokenFile":
@@ -41,20 +43,30 @@ class TokenFile:
             )
         return cls(path, size // ID_TYPE.itemsize, vocabulary)
 
-    def read(self, start: int, count: int) -> Ids:
-        """Mapped afresh each time: in a map that stayed, every page ever read would count as the case's memory."""
-        first, end = start * ID_TYPE.itemsize, (start + count) * ID_TYPE.itemsize
-        offset = first - first % mmap.ALLOCATIONGRANULARITY
+    @contextmanager
+    def mapped(self, first: int, size: int) -> Iterator[tuple[mmap.mmap, int]]:
+        """A map that holds these bytes, and where in it they start.
+
+        It is made afresh each time: in a map that stayed, every page ever read would count as the case's memory.
+        """
+        start, self.may_be_cached = first % mmap.ALLOCATIONGRANULARITY, True
         try:
             with (
                 self.path.open("rb", buffering=0) as file,
-                mmap.mmap(file.fileno(), end - offset, access=mmap.ACCESS_READ, offset=offset) as pages,
+                mmap.mmap(file.fileno(), start + size, access=mmap.ACCESS_READ, offset=first - start) as pages,
             ):
-                ids = np.frombuffer(pages, ID_TYPE, count, first - offset).astype(np.int64)
+                # Rows are drawn at random. Reading ahead would be waste in a large file, and would cache a small one.
+                pages.madvise(mmap.MADV_RANDOM)
+                yield pages, start
         except OSError as error:
             raise unreadable(self.path, error) from None
         except ValueError:
             raise BadInput(f"{self.path} has shrunk since the run began. Leave the data alone meanwhile.") from None
+
+    def read(self, start: int, count: int) -> Ids:
+        with self.mapped(start * ID_TYPE.itemsize, count * ID_TYPE.itemsize) as (pages, offset):
+            pages.madvise(mmap.MADV_WILLNEED)  # One request to the disk, and not one for each page.
+            ids = np.frombuffer(pages, ID_TYPE, count, offset).astype(np.int64)
         if ids.max() >= self.vocabulary:
             at = int((ids >= self.vocabulary).argmax())
             raise BadInput(

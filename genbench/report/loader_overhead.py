@@ -11,6 +11,8 @@ from genbench.report.statistics import mean_over_repeats
 from genbench.spec.base import grouped
 
 OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE, HOST_S = "loader_overhead_s", "loader_overhead_share", "loader_host_s"
+# Keys of `observed`. The first is true only if the token files were seen to leave the page cache in every repeat.
+COLD, WHY_CACHED = "loader_cold", "loader_cached_because"
 
 
 def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metric]:

@@ -1,6 +1,7 @@
 """One case in the supervisor's hands: how each reply from a worker changes it."""
 
 from genbench.report import stability
+from genbench.report.loader_overhead import COLD, WHY_CACHED
 from genbench.report.metrics import compute_metrics
 from genbench.report.regret import outputs_of
 from genbench.report.schema import Case, Compilation, Fallback, Notice, Status
@@ -89,7 +90,9 @@ class Task:
             # Later repeats must measure the same thing.
             self.engines = self.engines[:1]
         elif changed := [name for name, value in outcome.observed.items() if case.observed.get(name) != value]:
-            self._warn_of_change([name for name in changed if name != "graphs_compiled"])
+            self._warn_of_change([name for name in changed if name not in ("graphs_compiled", COLD, WHY_CACHED)])
+        if WHY_CACHED in outcome.observed:  # One repeat that read from memory is enough to flatter the loader.
+            case.observed |= {name: outcome.observed[name] for name in (COLD, WHY_CACHED)}
         if outcome.output_token_ids and outcome.output_token_ids not in outputs_of(case):
             result.repeat.output_token_ids = outcome.output_token_ids
         case.samples.append(result.repeat)

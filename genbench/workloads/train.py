@@ -7,12 +7,14 @@ from time import perf_counter
 
 import torch
 
+from genbench.datasets import page_cache
 from genbench.datasets.choosing import data_identity, make_seeded_data, open_dataset
 from genbench.engines.traffic import Traffic, study
 from genbench.engines.training import TRAINERS, Batch, EagerTrainer
 from genbench.models.inspection import inspect_codebook_model, inspect_model
 from genbench.models.loading import LoadedModel, import_model_code, load_for_training
 from genbench.profiling.labels import Mark, unmarked
+from genbench.report.loader_overhead import COLD, WHY_CACHED
 from genbench.report.schema import Compilation, Observed, Outcome
 from genbench.spec.base import digest, plural
 from genbench.spec.case import FORWARD, LOADED, RESIDENT, TrainWork, Work
@@ -109,6 +111,7 @@ class TrainWorkload(Workload):
 class TrainTrial(Trial):
     loading_s: float = 0.0
     _skipped_in_priming = 0
+    _why_cached: str | None = "the files were not evicted"
 
     def __init__(
         self, assignment: Assignment, engine: EagerTrainer, model: LoadedModel, traffic: Traffic | str
@@ -139,6 +142,7 @@ class TrainTrial(Trial):
             self._forward()
             self._step(LOADED, self._short_step)
         self._skipped_in_priming = self._engine.skipped_steps()
+        self._why_cached = page_cache.evict_and_verify(self._dataset.files)
 
     def probe(self) -> Compilation | None:
         compilation = self.prepare()
@@ -153,6 +157,7 @@ class TrainTrial(Trial):
         self._forward()
         stamp()
         self.passes, self._order = [*self._order, FORWARD], self._order[::-1]
+        page_cache.evict(self._dataset.files)  # After the last stamp, so it is not timed.
 
     def profile(self, mark: Mark) -> str:
         self._step(LOADED, micro_steps := min(self._work.grad_accum, _PROFILED_MICRO_STEPS), mark)
@@ -169,6 +174,7 @@ class TrainTrial(Trial):
         losses = self._resident_losses, self._step_losses, engine.first_losses
         quality = loss_check.judge(*losses, engine.skipped_steps(), self._assignment.dtype)
         observed = {"attention": self._model.observed["attention"]} | engine.observed() | self._counts()
+        observed |= {COLD: False, WHY_CACHED: self._why_cached} if self._why_cached else {COLD: True}
         warnings = self._model.warnings + loss_check.warnings_of(quality.loss, self._skipped_in_priming)
         return Outcome(work=self._work, observed=observed, quality=quality, warnings=warnings)
 
