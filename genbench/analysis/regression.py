@@ -1,20 +1,56 @@
-"""--fail-on-regression: whether a later report is surely worse than the first."""
+"""--fail-on-regression: whether every row of a later report is shown to be within a limit of the first's."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from genbench.analysis.entries import Contender
 from genbench.analysis.pairing import Pair
-from genbench.analysis.results import Gate, Regression
+from genbench.analysis.results import Gate, Regression, Undecided
 from genbench.report.metrics import measured
-from genbench.report.statistics import ratio_interval
+from genbench.report.schema import Measured
+from genbench.report.statistics import ratio_interval, repeats_to_tell, scaled
+from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
+from genbench.spec.plan import Settings
 
 # The rates are these turned over. Counting them too would only widen every interval.
 _TIMES = ("ttft_s", "tpot_s", "decode_step_s", "e2e_s", "step_s", "step_with_data_s", "forward_s")
+# A baseline with one of these should have had a figure. The other statuses say that its machine cannot do the work.
+_UNMEASURED = ("pending", "error", "timeout", "invalid")
+_CONFIDENCE = 0.95
+
+
+class _Row(NamedTuple):
+    pair: Pair
+    name: str
+    after: Measured
+    before: Measured
 
 
 def gate(contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence[str], percent: float) -> Gate:
-    """Every case that was `ok` in the first report is accounted for in each later one."""
+    judged, regressions, unmatched = _account_for(contenders, pairs, names, percent)
+    rows = [row for pair in judged for row in _rows(pair)]
+    with_interval = sum(bool(row.after.ci95 and row.before.ci95) for row in rows)
+    findings = [finding for row in rows if (finding := _judge(row, percent, with_interval))]
+    undecided = [each for each in findings if isinstance(each, Undecided)]
+    regressions += [each for each in findings if not isinstance(each, Undecided)]
+    return Gate(
+        percent=percent,
+        verdict="fail" if regressions else "undecided" if undecided or unmatched or not rows else "pass",
+        rows=with_interval,
+        rows_without_interval=len(rows) - with_interval,
+        rows_undecided=len(undecided) - (len(rows) - with_interval),
+        regressions=regressions,
+        undecided=undecided,
+        repeats_needed=max((each.repeats for each in undecided if each.repeats), default=None),
+        unmatched=unmatched,
+    )
+
+
+def _account_for(
+    contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence[str], percent: float
+) -> tuple[list[Pair], list[Regression], list[str]]:
+    """Each case of the first report, in each later one: it has a pair to judge, is lost, or has no match."""
     by_report = {group[0].index: group for group in grouped(contenders, lambda each: each.index)}
     baseline = [each for each in by_report.get(0, []) if each.is_valid]
     best = {
@@ -23,7 +59,12 @@ def gate(contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence
         if pair.pairing == "best of each" and pair.baseline.index == 0
     }
     judged: dict[Pair, None] = {}
-    regressions, unmatched = [], []
+    regressions = []
+    unmatched = [
+        f"{old.title}, on {old.label}: it is {old.case.status} in the baseline: {old.case.reason}"
+        for old in by_report.get(0, [])
+        if old.case.status in _UNMEASURED
+    ]
     for index in range(1, len(names)):
         for old, new in _counterparts(baseline, by_report.get(index, [])):
             represented = best.get((index, old.work_key, old.is_quantized))
@@ -33,33 +74,45 @@ def gate(contenders: Sequence[Contender], pairs: Sequence[Pair], names: Sequence
                 judged[Pair(old, new, "same request")] = None
             elif represented:
                 judged[represented] = None
-            elif not (new and _only_the_batch_differs(old, new)):
+            elif new and _only_the_batch_differs(old, new):
+                judged[Pair(old, new, "same request")] = None
+            else:
                 unmatched.append(f"{old.title}, on {old.label}: {names[index]} has no case of this work and variant")
+    return list(judged), regressions, unmatched
 
-    timed = [
-        (pair, metric, after, before)
-        for pair in judged
-        for metric in _TIMES
-        if (before := measured(pair.baseline.case, metric)) and (after := measured(pair.candidate.case, metric))
-    ]
-    rows = sum(bool(after.ci95 and before.ci95) for _, _, after, before in timed)
-    # Bonferroni's rule: else one row in 40 of an unchanged run would fail a limit of 0.
-    confidence, undecided = 1 - 0.05 / max(1, rows), 0
-    for pair, metric, after, before in timed:
-        if interval := ratio_interval(after, before, confidence):
-            least, most = (100 * (end - 1) for end in interval)
-            undecided += least <= percent < most
-            if least > percent:
-                reason = f"{metric} is {after.value / before.value - 1:.1%} worse, and at least {least:.1f}%"
-                regressions.append(_regression(pair.baseline, pair.candidate, reason))
-    return Gate(
-        percent=percent,
-        rows=rows,
-        rows_without_interval=len(timed) - rows,
-        rows_undecided=undecided,
-        regressions=regressions,
-        unmatched=unmatched,
-    )
+
+def _rows(pair: Pair) -> Iterator[_Row]:
+    old, new = pair.baseline, pair.candidate
+    if old.work_key != new.work_key:
+        # Batches of two sizes compare only by what they make in a second.
+        rate = yardstick_of(old.case.work).rate
+        after, before = (Measured(**scaled(each.figure(rate), 1, inverted=True)) for each in (new, old))
+        yield _Row(pair, "the time for each unit of output", after, before)
+        return
+    for name in _TIMES:
+        if (was := measured(old.case, name)) and (now := measured(new.case, name)):
+            yield _Row(pair, name, now, was)
+
+
+def _judge(row: _Row, percent: float, rows: int) -> Regression | None:
+    """None if it is shown to be within the limit."""
+    limit, ratio = 1 + percent / 100, row.after.value / row.before.value
+    change = f"{row.name} is {abs(ratio - 1):.1%} {'worse' if ratio > 1 else 'better'}"
+    # Any one row can fail the gate, so that takes Bonferroni's rule. To pass, all must, which needs none.
+    strict = 1 - (1 - _CONFIDENCE) / max(1, rows)
+    plain, widened = (ratio_interval(row.after, row.before, each) for each in (_CONFIDENCE, strict))
+    repeats: int | None
+    if plain is None or widened is None:
+        repeats, reason = Settings.model_fields["repeats"].default, f"{change}, with no interval"
+    elif plain[1] <= limit:
+        return None
+    elif widened[0] > limit:
+        return _regression(row.pair.baseline, row.pair.candidate, f"{change}, and at least {widened[0] - 1:.1%}")
+    else:
+        repeats = repeats_to_tell(row.after, row.before, limit, strict if ratio > limit else _CONFIDENCE)
+        reason = f"{change}, and may be {plain[1] - 1:.1%} worse; "
+        reason += f"about {repeats} repeats would tell" if repeats else "that is too near the limit to tell"
+    return Undecided(**dict(_regression(row.pair.baseline, row.pair.candidate, reason)), repeats=repeats)
 
 
 def _counterparts(baseline: list[Contender], later: list[Contender]) -> Iterator[tuple[Contender, Contender | None]]:
