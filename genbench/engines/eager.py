@@ -1,6 +1,7 @@
 """Our own decoding loop over a static KV cache."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from genbench.engines.chunking import Chunk, activation_bytes_per_token, largest
 from genbench.engines.generate import greedy_generate
 from genbench.engines.static_cache import Buffers, CachedForward, CacheLayout
 from genbench.models.codebooks import streams_of
+from genbench.models.rotary import LengthDependentRotary
 from genbench.report.schema import Compilation, Observed
 from genbench.spec.base import format_bytes
 from genbench.spec.errors import Unsupported, summarize
@@ -32,6 +34,7 @@ class EagerEngine(Engine):
     def __init__(self, model: Any, target: Target) -> None:
         super().__init__(model, target)
         self._streams = streams_of(model)
+        self._rotary = LengthDependentRotary(model)
         prompt = torch.arange(1, _CHECK_ROWS * _CHECK_PROMPT + 1, device=target.device).view(_CHECK_ROWS, -1)
         # One kernel for both sides: a GPU's fused ones round differently, and a deep model magnifies that.
         with sdpa_kernel(SDPBackend.MATH):
@@ -93,12 +96,15 @@ class EagerEngine(Engine):
         return None
 
     def _prefill(self, prompt: torch.Tensor) -> Choice:
-        choices = []
+        choices, length = [], prompt.shape[1]
+        # A first chunk that ended before longrope's switch would be rotated as a short sequence is.
+        first_end = max(self._chunk.tokens, switch + 1 if (switch := self._rotary.switch or length) < length else 0)
+        edges = [0, *range(first_end, length, self._chunk.tokens), length]
         for first_row in range(0, len(prompt), self._chunk.rows):
             rows = slice(first_row, first_row + self._chunk.rows)
             buffers = [buffer[rows] for buffer in self._buffers]
-            for start in range(0, prompt.shape[1], self._chunk.tokens):
-                logits = self._extend(prompt[rows, start : start + self._chunk.tokens], start, buffers)
+            for start, end in pairwise(edges):
+                logits = self._extend(prompt[rows, start:end], start, buffers)
             choices.append(self._choose(logits))
         return torch.cat([logits for logits, _ in choices]), torch.cat([tokens for _, tokens in choices])
 
@@ -141,11 +147,9 @@ class EagerEngine(Engine):
         self._chunk = largest_chunk(self._whole, per_token, self.target.available_memory())
 
     def _refuse_rope_switch(self, prompt_tokens: int, capacity: int) -> None:
-        switch = getattr(self.model.config, "original_max_position_embeddings", None)
-        switches = any(getattr(module, "rope_type", None) == "longrope" for module in self.model.modules())
-        if switches and switch and prompt_tokens <= switch < capacity - 1:
+        if self._rotary.changes(prompt_tokens, capacity - 1):
             raise Unsupported(
-                f"the model changes its position encoding at token {switch}, which voids the cache. "
+                f"the model changes its position encoding at token {self._rotary.switch}, which voids the cache. "
                 "Use --engine generate."
             )
 

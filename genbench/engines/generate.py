@@ -6,6 +6,8 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from genbench.engines.base import Emit, Engine
+from genbench.models.rotary import LengthDependentRotary
+from genbench.targets.base import Target
 
 
 def greedy_generate(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> Any:
@@ -24,7 +26,13 @@ def greedy_generate(model: Any, prompt: torch.Tensor, new_tokens: int, **options
 
 
 class GenerateEngine(Engine):
+    def __init__(self, model: Any, target: Target) -> None:
+        super().__init__(model, target)
+        self._rotary = LengthDependentRotary(model) if isinstance(model, torch.nn.Module) else None
+
     def generate(self, prompt: torch.Tensor, new_tokens: int, emit: Emit) -> None:
+        if self._rotary:
+            self._rotary.rewind()
         chosen_logits = []
         never = torch.zeros(len(prompt), dtype=torch.bool, device=prompt.device)
 

@@ -60,6 +60,21 @@ def quantize_layer(layer: Any, weight: torch.Tensor, quantization: str, device: 
     return quantized
 
 
+def layers_of(model: nn.Module) -> dict[str, Any]:
+    """Those that are bitsandbytes', by name."""
+    return {name: each for name, each in model.named_modules() if type(each).__module__.startswith("bitsandbytes.")}
+
+
+def restore(layer: Any) -> torch.Tensor:
+    """Its matrix in float32. The layer must not have run, since that may repack it."""
+    weight = layer.weight
+    if (state := getattr(weight, "quant_state", None)) is not None:
+        restored: torch.Tensor = import_bitsandbytes().functional.dequantize_4bit(weight.data, state).float()
+    else:
+        restored = weight.data * (weight.SCB.float()[:, None] / 127)
+    return restored
+
+
 def detach_from_checkpoint(model: nn.Module, dtype: torch.dtype) -> None:
     """Copy every tensor out of the checkpoint's file, and the unquantized ones into `dtype`.
 
@@ -78,8 +93,7 @@ def detach_from_checkpoint(model: nn.Module, dtype: torch.dtype) -> None:
 
 def observe(model: Any, quantization: str) -> Observed:
     """Raises Unsupported if no layer was replaced."""
-    bnb = import_bitsandbytes()
-    layers = [each for each in model.modules() if isinstance(each, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)]
+    layers = list(layers_of(model).values())
     if not layers:
         raise Unsupported(f"{quantization} changed nothing: bitsandbytes replaced no layer of this model.")
     observed: Observed = {"layers_quantized": len(layers), "quantization_kernel": _kernel(layers[0])}

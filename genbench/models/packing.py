@@ -37,6 +37,20 @@ def round_to_int4(weight: torch.Tensor) -> Rounded:
     return Rounded(low | high << 4, torch.cat([scales, offsets], -1))
 
 
+def restore_int8(rounded: Rounded) -> torch.Tensor:
+    return rounded.codes * rounded.scales[:, None]
+
+
+def restore_int4(rounded: Rounded) -> torch.Tensor:
+    """In float32, with the last group's padding."""
+    scales, offsets = rounded.scales.float().chunk(2, -1)
+    return torch.addcmul(offsets, torch.cat([rounded.codes & 15, rounded.codes >> 4], -1).float(), scales).flatten(1)
+
+
+# By the bits: to codes, and back.
+FORMATS = {8: (round_to_int8, restore_int8), 4: (round_to_int4, restore_int4)}
+
+
 def tile_int8(rounded: Rounded, tile: int) -> Rounded:
     codes, scales = rounded
     codes = pad(codes, (0, -codes.shape[1] % GROUP, 0, -len(codes) % tile))

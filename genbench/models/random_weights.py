@@ -26,16 +26,9 @@ _BLOCK = 2**18
 def build_random(
     config: Any, dtype: torch.dtype, quantization: str, seed: int, target: Target, *, trust_remote_code: bool
 ) -> Any:
-    torch.manual_seed(seed)
-    with register_module_parameter_registration_hook(_defer_matrix):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-        fit_codebooks(model)
+    model = build_undrawn(config, dtype, seed, trust_remote_code=trust_remote_code)
     layers = candidates(model) if quantization != "none" else {}
-    # A tied parameter has several names, and is drawn once.
-    names: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.is_meta:
-            names[parameter].append(name)
+    names = {parameter: its_names for parameter, its_names in names_of(model).items() if parameter.is_meta}
 
     def quantize(layer: nn.Module, weight: torch.Tensor) -> nn.Module:
         if quantization in integers.BITS:
@@ -65,6 +58,22 @@ def build_random(
     if quantization in integers.BITS:
         integers.quantize_head(model, dtype, target)
     return model.to(target.device)
+
+
+def build_undrawn(config: Any, dtype: torch.dtype, seed: int, *, trust_remote_code: bool) -> Any:
+    """Its matrices are on the meta device. Each is drawn with the key "SEED:ITS FIRST NAME"."""
+    torch.manual_seed(seed)
+    with register_module_parameter_registration_hook(_defer_matrix):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        return fit_codebooks(model)
+
+
+def names_of(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """A tied parameter has several."""
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    return names
 
 
 def _defer_matrix(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

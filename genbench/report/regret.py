@@ -5,22 +5,44 @@ from itertools import accumulate
 from statistics import fmean
 
 from genbench.report.metrics import compute_metrics, has_figures
-from genbench.report.schema import Case, Quality, TokenRows
-from genbench.spec.base import plural
+from genbench.report.schema import Case, Fault, Quality, TokenRows
+from genbench.spec.base import Data, plural
 
 WINDOW = 32
 # docs/method.md has the measurements behind these.
-_LIMIT_NATS = 0.2
-_FOUR_BIT_LIMITS_NATS = {"bnb-nf4": 0.75, "bnb-fp4": 1.2, "int4": 0.8}
+LIMIT_NATS = 0.2
+_LIMIT_IN_ROUNDINGS = 3
+# One row stands for all, so a fault counts as shown only if it is over the limit by this factor.
+_CLEARLY_OVER = 2
 _FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
 _FAULTS = {"dropped_cache": "a dropped cache", "restarted_positions": "wrong positions"}
 
 NOT_SCORED_YET = "not scored yet. Run `genbench verify` on this report"
-RANDOM_WEIGHTS = "random weights have no right output"
 
 
-def limit_for(quantization: str | None) -> float:
-    return _FOUR_BIT_LIMITS_NATS.get(quantization or "none", _LIMIT_NATS)
+class Sensitivity(Data):
+    """Of random weights, whose logits are flat in a narrow model and chaotic in a deep one."""
+
+    # The root mean square by which honest rounding moves a logit.
+    rounding_nats: float
+    # The regrets that each fault would have had in the first row.
+    faults: dict[Fault, list[float]]
+
+
+class Scores(Data):
+    """A list of steps for each row of each of a case's outputs. It is empty where the time ran out."""
+
+    # Against the very weights that ran.
+    regrets: list[list[float]]
+    unquantized: list[list[float]] | None = None
+    sensitivity: Sensitivity | None = None
+    reference: str
+
+    @property
+    def limit_nats(self) -> float:
+        if self.sensitivity is None:
+            return LIMIT_NATS
+        return float(f"{_LIMIT_IN_ROUNDINGS * self.sensitivity.rounding_nats:.2g}")
 
 
 def worst_window(regrets: Sequence[float]) -> tuple[float, int]:
@@ -37,35 +59,37 @@ def outputs_of(case: Case) -> list[TokenRows]:
     return [rows for rows in outputs if rows]
 
 
-def judge(regrets: Sequence[Sequence[float]], rows: int, quantization: str | None, reference: str) -> Quality:
-    """`regrets` holds a list of steps for each row of each of the case's outputs."""
-    windows = [worst_window(row) for row in regrets]
+def judge(scores: Scores, rows: int) -> Quality:
+    windows = [worst_window(row) for row in scores.regrets]
     at = max(range(len(windows)), key=lambda row: windows[row][0])
-    (worst, step), limit = windows[at], limit_for(quantization)
+    (worst, step), limit = windows[at], scores.limit_nats
     reason = (
-        f"row {at % rows} has a regret of {worst:.2f} nats over {WINDOW} steps from step {step} (both count from 0), "
-        f"and the limit is {limit:g}: these are not the tokens that the model would give. "
-        "Try --engine generate, a wider --dtype, or less quantization."
+        f"row {at % rows} has a regret of {worst:.3g} nats over {WINDOW} steps from step {step} (both count from 0), "
+        f"and the limit is {limit:g}: these are not the tokens that its weights give. "
+        "Try --engine generate, or a wider --dtype."
     )
+    faults = scores.sensitivity.faults if scores.sensitivity and worst <= limit else {}
     return Quality(
         verdict="fail" if worst > limit else "pass",
         reason=reason if worst > limit else None,
-        regret_nats=fmean(step for row in regrets for step in row),
+        regret_nats=_mean(scores.unquantized) if scores.unquantized else None,
+        engine_regret_nats=_mean(scores.regrets),
         worst_window_nats=worst,
         limit_nats=limit,
         worst_row=at % rows,
         worst_step=step,
-        reference=reference,
+        reference=scores.reference,
+        blind_to=[name for name, regrets in faults.items() if worst_window(regrets)[0] <= _CLEARLY_OVER * limit],
+        unscored_rows=len({row % rows for row, regrets in enumerate(scores.regrets) if not regrets}),
     )
+
+
+def _mean(regrets: Sequence[Sequence[float]]) -> float:
+    return fmean(step for row in regrets for step in row)
 
 
 def awaits_check(case: Case) -> bool:
     return has_figures(case) and case.quality.reason == NOT_SCORED_YET
-
-
-def is_weak(case: Case) -> bool:
-    """A row that is shorter than the window has fewer steps in which to show a fault."""
-    return case.quality.verdict == "pass" and case.work.workload == "text" and case.work.steps < WINDOW
 
 
 def caveats(case: Case) -> list[str]:
@@ -73,7 +97,8 @@ def caveats(case: Case) -> list[str]:
     quality = case.quality
     if quality.verdict != "pass" or quality.worst_window_nats is None:
         return []
-    found = [f"under {WINDOW} new tokens, the output check can miss a fault"] if is_weak(case) else []
+    # A row that is shorter than the window has fewer steps in which to show a fault.
+    found = [f"under {WINDOW} new tokens, the output check can miss a fault"] if case.work.steps < WINDOW else []
     if quality.blind_to:
         faults = " or ".join(_FAULTS[each] for each in quality.blind_to)
         found.append(f"on these random weights, the output check would not show {faults}")
@@ -85,7 +110,7 @@ def caveats(case: Case) -> list[str]:
 
 
 def failed_on_regret(case: Case) -> bool:
-    """Unlike a NaN, that can be judged again from the tokens, and by a wider reference."""
+    """Unlike a NaN, that can be judged again from the tokens."""
     return case.status == "invalid" and case.quality.worst_window_nats is not None
 
 

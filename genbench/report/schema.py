@@ -249,7 +249,10 @@ class Case(Data):
         description="The half-width that --precision added repeats toward, as a share. Its intervals allow for that.",
     )
     prompt_token_ids: TokenRows | None = None
-    output_token_ids: TokenRows | None = None
+    output_token_ids: TokenRows | None = Field(
+        default=None,
+        description="For audio, the first 32 steps: for each, every stream's likeliest code, then those fed on.",
+    )
     sealed_tokens: str | None = Field(
         default=None,
         description="In place of every list of ids, where the prompt is the user's own: they, encrypted with its text.",

@@ -11,10 +11,13 @@ from genbench.runner.errands import Errands
 from genbench.runner.exchange import Stopwatch, exchange
 from genbench.runner.process import WorkerProcess
 from genbench.runner.protocol import OOM_REMEDY, Failed, Scored, ScoreJob
+from genbench.spec.base import grouped
 from genbench.spec.model import ModelInfo
 from genbench.targets.host import default_threads, describe_host
 
 _ELSEWHERE = "Run `genbench verify` on this report, on a machine with"
+# Of the timeout. On a slow host, some rows checked are worth more than a timeout with none.
+_BUDGET_SHARE = 0.25
 
 
 class Checked(NamedTuple):
@@ -32,15 +35,16 @@ class Checker:
     trust_remote_code: bool
 
     def check(self, cases: Sequence[Case], model: ModelInfo) -> Generator[Checked, None, None]:
-        """`model` is the checkpoint that all these cases ran."""
-        if model.checkpoint_quantization:
-            yield from (Checked(case, unchecked("the checkpoint exists only quantized")) for case in cases)
-            return
-        fetched = self.errands.download(model.source) if model.source.missing_weights() else None
+        """`model` is the one that all these cases ran."""
+        lacking = "the report does not hold its prompts"
+        yield from (Checked(case, unchecked(lacking)) for case in cases if not case.prompt_token_ids)
+        # Cases that ran on the same weights share a reference.
+        sharing = grouped((case for case in cases if case.prompt_token_ids), _weights_of)
+        waiting = [case for group in sharing for case in group]
+        fetched = self.errands.download(model.source) if waiting and model.source.missing_weights() else None
         if isinstance(fetched, Failed):
-            yield from (_not_scored(case, fetched) for case in cases)
+            yield from (_not_scored(case, fetched) for case in waiting)
             return
-        waiting = list(cases)
         while waiting:
             with WorkerProcess(self._environment(model), verbose=self.errands.verbose) as worker:
                 result = None
@@ -50,17 +54,20 @@ class Checker:
                     result = self._score(worker, case, model)
                     yield _not_scored(case, result) if isinstance(result, Failed) else _judged(case, result)
                 if isinstance(result, Failed) and result.status in ("unsupported", "bad_input"):
-                    yield from (_not_scored(case, result) for case in waiting)  # The same would stop them all.
-                    return
+                    # The same would stop the others on these weights.
+                    yield from (_not_scored(each, result) for each in waiting if _weights_of(each) == _weights_of(case))
+                    waiting = [each for each in waiting if _weights_of(each) != _weights_of(case)]
 
     def _score(self, worker: WorkerProcess, case: Case, model: ModelInfo) -> Scored | Failed:
         outputs = outputs_of(case)
         job = ScoreJob(
             target=self.target,
             model=model,
+            variant=case.variant,
             trust_remote_code=self.trust_remote_code,
             prompts=(case.prompt_token_ids or []) * len(outputs),
             outputs=[row for rows in outputs for row in rows],
+            budget_s=_BUDGET_SHARE * self.timeout_s,
         )
         stopwatch = Stopwatch(limit_s=self.timeout_s)
         result = exchange(worker, job, self.errands.progress, run_deadline=self.errands.deadline, stopwatch=stopwatch)
@@ -78,15 +85,20 @@ def unchecked(reason: str) -> Quality:
     return Quality(verdict="unchecked", reason=reason)
 
 
+def _weights_of(case: Case) -> tuple[str, str | None]:
+    return case.variant.dtype, case.variant.quantization
+
+
 def _judged(case: Case, scored: Scored) -> Checked:
-    rows = len(case.prompt_token_ids or [])
-    return Checked(case, judge(scored.regrets, rows, case.variant.quantization, scored.reference))
+    return Checked(case, judge(scored.scores, len(case.prompt_token_ids or [])))
 
 
 def _not_scored(case: Case, failure: Failed) -> Checked:
     if failure.status == "timeout":
         return Checked(case, unchecked(f"scoring passed its timeout. {_ELSEWHERE} more time or speed"), broke=True)
     cause = failure.reason.replace(OOM_REMEDY, "").strip().rstrip(".")
-    if failure.status in ("oom", "unsupported"):
+    if failure.status == "unsupported":
+        return Checked(case, unchecked(cause))
+    if failure.status == "oom":
         return Checked(case, unchecked(f"{cause}. {_ELSEWHERE} more memory"))
     return Checked(case, unchecked(f"the reference failed: {cause}"), broke=True)

@@ -50,8 +50,12 @@ class Errands:
             raise _refusal(result)
         return result
 
-    def inspect(self, ref: ModelRef, seed: int = 0, *, trust_remote_code: bool, is_vocoder: bool = False) -> ModelInfo:
-        result = self._ask(InspectJob(ref=ref, seed=seed, is_vocoder=is_vocoder, trust_remote_code=trust_remote_code))
+    def inspect(
+        self, ref: ModelRef, seed: int = 0, *, trust_remote_code: bool, is_vocoder: bool = False, streams: int = 0
+    ) -> ModelInfo:
+        result = self._ask(
+            InspectJob(ref=ref, seed=seed, is_vocoder=is_vocoder, streams=streams, trust_remote_code=trust_remote_code)
+        )
         if not isinstance(result, Inspected):
             raise _refusal(result)
         return result.model

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from genbench.report.regret import Scores
 from genbench.report.schema import (
     Case,
     Ceiling,
@@ -20,6 +21,7 @@ from genbench.report.schema import (
     TokenRows,
 )
 from genbench.spec.base import Data
+from genbench.spec.case import Variant
 from genbench.spec.model import Assignment, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef, Plan
 
@@ -46,6 +48,8 @@ class InspectJob(Data):
     ref: ModelRef
     seed: int
     is_vocoder: bool = False
+    # Those of a codebook GPT.
+    streams: int = 0
     trust_remote_code: bool
 
 
@@ -61,9 +65,11 @@ class ScoreJob(Data):
     type: Literal["score"] = "score"
     target: str
     model: ModelInfo
+    variant: Variant
     trust_remote_code: bool
     prompts: TokenRows
     outputs: TokenRows
+    budget_s: float | None
 
 
 class FetchJob(Data):
@@ -165,8 +171,7 @@ class Ceilings(Data):
 
 class Scored(Data):
     type: Literal["scored"] = "scored"
-    regrets: list[list[float]]
-    reference: str
+    scores: Scores
 
 
 class Fetched(Data):

@@ -4,14 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
 from genbench.plan.recorded import source_checkpoint
-from genbench.report.regret import outputs_of
+from genbench.report.audit import malformations
+from genbench.report.metrics import has_figures
+from genbench.report.regret import failed_on_regret, outputs_of
 from genbench.report.schema import Case, Quality, Report
 from genbench.runner.checking import Checked, Checker
 from genbench.runner.errands import Errands
 from genbench.spec.base import grouped
+from genbench.spec.case import AudioWork
 from genbench.spec.errors import BadInput
 from genbench.spec.model import ModelInfo
 from genbench.spec.plan import ModelRef
+
+
+def can_be_scored(case: Case) -> bool:
+    return bool(outputs_of(case)) and (has_figures(case) or failed_on_regret(case)) and not any(malformations(case))
 
 
 def identify(
@@ -53,15 +60,18 @@ def find_references(
     cases: Sequence[Case], report: Report, given: Mapping[str, ModelInfo], errands: Errands, *, trust_remote_code: bool
 ) -> list[tuple[list[Case], ModelInfo]]:
     """The cases of each model, with its checkpoint. Raises BadInput before anything is scored."""
-    refs = {planned.id: planned.work.model for planned in report.plan.cases}
+    requests = {planned.id: planned.work for planned in report.plan.cases}
     found = []
     for group in grouped(cases, lambda case: case.work.model):
         case = group[0]
         if (model := given.get(case.work.model or "")) is None:
-            if case.id not in refs:
+            if case.id not in requests:
                 raise BadInput(f"case {case.id} is not in the report's plan. Name its checkpoint with --model.")
-            model = errands.inspect(source_checkpoint(refs[case.id], case), trust_remote_code=trust_remote_code)
-        if model.identity != case.work.model or model.compiled or model.facts.random_weights:
+            request = requests[case.id]
+            streams = case.work.codebooks + bool(case.work.semantic_lead) if isinstance(case.work, AudioWork) else 0
+            ref = source_checkpoint(request.model, case)
+            model = errands.inspect(ref, request.seed, streams=streams, trust_remote_code=trust_remote_code)
+        if model.identity != case.work.model or model.compiled:
             raise BadInput(
                 f"{model.source.ref.path or model.facts.name} is not the plain checkpoint that the report ran as "
                 f"{case.model.name}. Name a copy of that with --model."

@@ -1,6 +1,8 @@
 """A worker process: takes jobs from the supervisor until it is stopped."""
 
 import ctypes
+import gc
+import math
 import os
 import signal
 import socket
@@ -36,7 +38,8 @@ from genbench.runner.protocol import (
     SurveyJob,
 )
 from genbench.spec.base import format_bytes
-from genbench.spec.errors import BadInput, ModelUnavailable, Unsupported, summarize
+from genbench.spec.errors import BadInput, DeviceLost, ModelUnavailable, Unsupported, summarize
+from genbench.spec.shapes import CODEBOOK_ENTRIES, parse_audio_shape
 from genbench.targets import choose_target, open_target, prepare_imports
 from genbench.targets.compiler import disk_fault
 
@@ -54,7 +57,8 @@ class Worker:
         self._incoming = channel.makefile("rb")
         self._session: Session | None = None
         self._target: Target | None = None
-        self._reference: Reference | None = None
+        # One at most, by the weights that it holds.
+        self._references: dict[object, Reference] = {}
 
     def serve(self) -> None:
         for line in self._incoming:
@@ -89,12 +93,15 @@ class Worker:
             return Ceilings(ceilings=ceilings_for(job, self._target))
         if isinstance(job, InspectJob):
             prepare_imports("cpu")
-            from genbench.models.inspection import inspect_model
+            from genbench.models.inspection import inspect_codebook_model, inspect_model
             from genbench.models.vocoder_loading import inspect_vocoder
 
             self._tell(Phase(name="checking", detail=job.ref.name))
             if job.is_vocoder:
                 return Inspected(model=inspect_vocoder(job.ref, job.seed))
+            if job.streams:
+                body = parse_audio_shape(job.ref.name)
+                return Inspected(model=inspect_codebook_model(job.ref, body, job.streams, CODEBOOK_ENTRIES, job.seed))
             return Inspected(model=inspect_model(job.ref, job.seed, trust_remote_code=job.trust_remote_code))
         if isinstance(job, DetectJob):
             from genbench.runner.detection import detect
@@ -130,12 +137,16 @@ class Worker:
         prepare_imports(job.target)
         from genbench.workloads.reference import Reference
 
-        if self._reference is None:
-            self._target = open_target(job.target)
+        self._target = self._target or open_target(job.target)
+        weights = job.variant.dtype, job.variant.quantization, job.variant.quantization_scheme
+        if weights not in self._references:
+            self._references.clear()
+            gc.collect()
             self._tell(Phase(name="loading", detail="the reference"))
-            self._reference = Reference(job.model, self._target, trust_remote_code=job.trust_remote_code)
+            trust = job.trust_remote_code
+            self._references[weights] = Reference(job.model, job.variant, self._target, trust_remote_code=trust)
         self._tell(Phase(name="running", detail="scoring the output"))
-        return Scored(regrets=self._reference.regrets(job.prompts, job.outputs), reference=self._reference.description)
+        return Scored(scores=self._references[weights].score(job.prompts, job.outputs, job.budget_s or math.inf))
 
     def _render(self, job: RenderJob) -> Rendered:
         prepare_imports(job.target)
@@ -153,6 +164,10 @@ class Worker:
         self._tell(Phase(name="compiling", detail=detail))
 
     def _failure(self, error: Exception) -> Failed:
+        if isinstance(error, DeviceLost):
+            return Failed(status="bad_input", reason=str(error), host_fault=True)
+        if self._target and (lost := self._target.why_lost()):
+            return Failed(status="error", reason=lost, host_fault=True)
         fault = disk_fault(str(error))
         if isinstance(error, BadInput):
             return Failed(status="bad_input", reason=str(error), host_fault=bool(fault))

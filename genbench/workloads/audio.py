@@ -9,7 +9,7 @@ import torch
 from genbench.models import quantization
 from genbench.models.codebooks import NO_CODE
 from genbench.models.inspection import inspect_codebook_model
-from genbench.report.regret import RANDOM_WEIGHTS
+from genbench.report.regret import NOT_SCORED_YET, WINDOW
 from genbench.report.schema import Outcome, Quality, TokenRows
 from genbench.spec.base import digest
 from genbench.spec.case import AudioWork, Work
@@ -33,6 +33,8 @@ class AudioTrial(DecodingTrial):
         # Of the last iteration, as [frames, rows, streams]. Guidance rows are not among them.
         self.codes = torch.empty(0)
         self._fault: str | None = None
+        # For the output check. Of that iteration's first steps: each row's likeliest codes, and then those fed on.
+        self._transcript: list[torch.Tensor] = []
 
     def prime(self) -> None:
         super().prime()
@@ -47,14 +49,18 @@ class AudioTrial(DecodingTrial):
 
     def _generate(self, count: int, stamp: Callable[[], None]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         steps, peaks = torch.empty(self._shape, dtype=torch.long), list[torch.Tensor]()
+        self._transcript = []
 
-        def emit(_: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
+        def emit(likeliest: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
             assert logits is not None
             codes, peak = self._sample(logits, len(peaks))
             steps[len(peaks)] = codes
             stamp()
             peaks.append(peak)
-            return codes.repeat(self._work.guidance, 1)
+            fed = codes.repeat(self._work.guidance, 1)
+            if len(peaks) <= WINDOW:
+                self._transcript.append(torch.cat([likeliest, fed], 1))
+            return fed
 
         self._engine.generate(self._submit(), count, emit)
         if len(peaks) != count:
@@ -65,10 +71,15 @@ class AudioTrial(DecodingTrial):
         if self._fault:
             quality = Quality(verdict="fail", reason=f"{self._fault} Try a wider --dtype.")
         else:
-            quality = Quality(verdict="unchecked", reason=f"{RANDOM_WEIGHTS}; the logits were finite")
+            quality = Quality(verdict="unchecked", reason=NOT_SCORED_YET)
         counts = {"steps": self._steps, "audio_frames": len(self.codes), "rows_with_guidance": len(self._ids)}
         return Outcome(
-            work=self._work, observed={**self._observed(), **counts}, quality=quality, warnings=self._warnings()
+            work=self._work,
+            observed={**self._observed(), **counts},
+            quality=quality,
+            warnings=self._warnings(),
+            prompt_token_ids=self._ids.tolist(),
+            output_token_ids=torch.cat(self._transcript, 1).tolist(),
         )
 
     @cached_property

@@ -1,67 +1,173 @@
-"""In a worker: how unlikely a case's tokens are under the unquantized model, in transformers' own forward pass."""
+"""In a worker: how unlikely a case's tokens are in transformers' own forward pass, in float32 and with no cache."""
 
 import inspect
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
-from genbench.models.inspection import load_config
-from genbench.models.loading import load_checkpoint
-from genbench.report.schema import TokenRows
-from genbench.spec.base import format_bytes
+from genbench.models.codebooks import streams_of
+from genbench.models.restored_weights import restore_model
+from genbench.models.rotary import LengthDependentRotary
+from genbench.report.regret import WINDOW, Scores, Sensitivity
+from genbench.report.schema import Fault, TokenRows
+from genbench.spec.case import Variant
 from genbench.spec.errors import Unsupported
 from genbench.spec.model import ModelInfo
 from genbench.targets.base import Target
 
-# Activations and logits take memory too.
-_ROOM = 1.25
-_TOKENS_AT_ONCE = 1024
+# A prompt, and its output.
+Row = tuple[tuple[int, ...], tuple[int, ...]]
+
+_TOKENS_AT_ONCE = 2048
 
 
 class Reference:
-    """Raises Unsupported where it cannot run."""
+    """For the cases of one model in one dtype and quantization. Raises Unsupported where it cannot run."""
 
-    def __init__(self, info: ModelInfo, target: Target, *, trust_remote_code: bool) -> None:
-        self._target = target
-        dtype = _widest_that_fits(info, target)
-        self.description = f"{dtype} on {target.name}"
-        config = load_config(info.source, trust_remote_code=trust_remote_code)
-        self._model: Any = load_checkpoint(info, config, getattr(torch, dtype), "none", target, trust_remote_code)[0]
-        self._model.eval()
-        self._trims_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        # Engines mostly agree, and a batch's first rows are those of a smaller one.
-        self._scored: dict[tuple[tuple[int, ...], tuple[int, ...]], list[float]] = {}
+    def __init__(self, info: ModelInfo, variant: Variant, target: Target, *, trust_remote_code: bool) -> None:
+        self._info, self._target, self._trust_remote_code = info, target, trust_remote_code
+        quantization, dtype = variant.quantization or "none", getattr(torch, variant.dtype)
+        restored = restore_model(info, dtype, quantization, target, trust_remote_code=trust_remote_code)
+        self._as_run, self._is_unrounded = _Scorer(restored.model, target), restored.is_unrounded
+        self._rounds_to_int8 = variant.quantization_scheme == "dynamic" or quantization == "bnb-int8"
 
-    def regrets(self, prompts: TokenRows, outputs: TokenRows) -> list[list[float]]:
-        """For each row and step: max log p - log p(the token chosen)."""
+    def score(self, prompts: TokenRows, outputs: TokenRows, budget_s: float = math.inf) -> Scores:
+        """Once the budget is spent, it starts on no more rows. It works inward from the first and the last."""
+        deadline = time.monotonic() + budget_s
         rows = [(tuple(prompt), tuple(output)) for prompt, output in zip(prompts, outputs, strict=True)]
-        fresh = [row for row in dict.fromkeys(rows) if row not in self._scored]
+        random = self._info.facts.random_weights
+        sensitivity = self._as_run.sensitivity(rows[0], self._rounds_to_int8) if random else None
+        unquantized = None if random or self._info.checkpoint_quantization else self._unquantized
+        waiting = list(dict.fromkeys(row for pair in zip(rows, reversed(rows), strict=True) for row in pair))
         at_once = max(1, _TOKENS_AT_ONCE // (len(prompts[0]) + len(outputs[0])))
-        for start in range(0, len(fresh), at_once):
-            some = fresh[start : start + at_once]
-            ids = torch.tensor([prompt + output for prompt, output in some], device=self._target.device)
-            self._scored |= zip(some, self._score(ids, len(outputs[0])), strict=True)
-        return [self._scored[row] for row in rows]
+        for start in range(0, len(waiting), at_once):
+            for scorer in filter(None, (self._as_run, unquantized)):
+                scorer.score(waiting[start : start + at_once])
+            if time.monotonic() > deadline:
+                break
+        return Scores(
+            regrets=[self._as_run.regrets.get(row, []) for row in rows],
+            unquantized=[unquantized.regrets.get(row, []) for row in rows] if unquantized else None,
+            sensitivity=sensitivity,
+            reference=f"float32 on {self._target.name}",
+        )
+
+    @cached_property
+    def _unquantized(self) -> "_Scorer":
+        if self._is_unrounded:
+            return self._as_run
+        trust = self._trust_remote_code
+        restored = restore_model(self._info, torch.float32, "none", self._target, trust_remote_code=trust)
+        return _Scorer(restored.model, self._target)
+
+
+class _Scorer:
+    def __init__(self, model: Any, target: Target) -> None:
+        self._model, self._device = model, target.device
+        self._streams = streams_of(model)
+        self._rotary = LengthDependentRotary(model)
+        self._arguments = inspect.signature(model.forward).parameters
+        # Engines mostly agree, and a batch's first rows are those of a smaller one.
+        self.regrets: dict[Row, list[float]] = {}
+        self._sensitivities: dict[tuple[tuple[int, ...], int], Sensitivity] = {}
+
+    def score(self, rows: Sequence[Row]) -> None:
+        if fresh := [row for row in rows if row not in self.regrets]:
+            prompts, fed, chosen = self._tensors(fresh)
+            self.regrets |= zip(fresh, _regrets(self._logits(prompts, fed), chosen), strict=True)
+
+    def sensitivity(self, row: Row, rounds_to_int8: bool) -> Sensitivity:
+        """How far rounding, and each of two faults, move the logits of this row's first steps."""
+        if (key := (row[0], len(row[1]))) in self._sensitivities:
+            return self._sensitivities[key]
+        prompt, fed, chosen = self._tensors([row])
+        right = self._logits(prompt, fed)
+        (self.regrets[row],) = _regrets(right, chosen)
+        right, fed = right[:, :WINDOW].clone(), fed[:, : WINDOW - 1]
+        with _rounding(self._model, to_int8=rounds_to_int8):
+            noise = float((self._logits(prompt, fed) - right).square().mean().sqrt())
+        # Neither fault touches the first token, which the prefill gives.
+        wrong: dict[Fault, torch.Tensor] = {"dropped_cache": right.clone()}
+        if fed.shape[1]:
+            wrong["dropped_cache"][0, 1:] = self._forward(prompt[:, :0].expand(len(fed[0]), 0), fed[0, :, None], 1)[:, 0]
+        if "position_ids" in self._arguments:
+            positions = torch.cat([torch.arange(each.shape[1], device=self._device) for each in (prompt, fed)])
+            wrong["restarted_positions"] = self._forward(prompt, fed, right.shape[1], position_ids=positions[None])
+        faults = {name: _regrets(right, logits.argmax(-1))[0] for name, logits in wrong.items()}
+        return self._sensitivities.setdefault(key, Sensitivity(rounding_nats=noise, faults=faults))
+
+    def _tensors(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The prompts, what was fed after them, and what the engine chose. The last two have a token a stream."""
+        prompts, outputs = (torch.tensor(each, device=self._device) for each in zip(*rows, strict=True))
+        if not self._streams:
+            return prompts, outputs[:, :-1, None], outputs[..., None]
+        chosen, fed = outputs.unflatten(1, (-1, 2, self._streams)).unbind(2)
+        return prompts, fed[:, :-1], chosen
+
+    def _logits(self, prompts: torch.Tensor, fed: torch.Tensor) -> torch.Tensor:
+        """Those of each step, as [rows, steps, streams, vocabulary]."""
+        rotary, known, steps = self._rotary, prompts.shape[1], fed.shape[1] + 1
+        if not rotary.changes(known, known + fed.shape[1]):
+            return self._forward(prompts, fed, steps)
+        if not rotary.prefills_again:
+            with rotary.as_decoded(known):
+                return self._forward(prompts, fed, steps)
+        assert rotary.switch is not None
+        early = rotary.switch - known + 1
+        parts = self._forward(prompts, fed[:, : early - 1], early), self._forward(prompts, fed, steps - early)
+        return torch.cat(parts, 1)
 
     @torch.no_grad()
-    def _score(self, ids: torch.Tensor, new: int) -> list[list[float]]:
-        inputs, options = ids[:, :-1], {"logits_to_keep": new} if self._trims_logits else {}
-        output = self._model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options)
-        logits = output.logits[:, -new:]
-        # The softmax's denominator cancels.
-        regrets = logits.amax(-1).float() - logits.gather(-1, ids[:, -new:, None])[..., 0].float()
-        if regrets.isnan().any() or not logits.amax(-1).isfinite().all():
-            raise Unsupported(f"the reference's own logits are not finite in {self.description}")
-        # A token that the model rules out has an infinite regret, which JSON cannot hold.
-        found: list[list[float]] = regrets.clamp(max=1e4).tolist()
-        return found
+    def _forward(self, prompts: torch.Tensor, fed: torch.Tensor, steps: int, **options: Any) -> torch.Tensor:
+        ids = torch.cat([prompts, fed[..., 0]], 1)
+        if self._streams:
+            options["inputs_embeds"] = self._model.get_input_embeddings().joined(prompts, fed)
+        else:
+            options["input_ids"] = ids
+        if "logits_to_keep" in self._arguments:
+            options["logits_to_keep"] = steps
+        self._rotary.rewind()
+        logits: torch.Tensor = self._model(attention_mask=torch.ones_like(ids), use_cache=False, **options).logits
+        return logits[:, -steps:].reshape(len(ids), steps, self._streams or 1, -1)
 
 
-def _widest_that_fits(info: ModelInfo, target: Target) -> str:
-    available = target.available_memory()
-    # float16 would overflow on some models, so it serves only where the device has nothing else.
-    narrow = "float16" if target.default_dtype() == "float16" else "bfloat16"
-    for dtype in ("float32", narrow):
-        if (needed := _ROOM * info.weights_bytes(dtype, "none")) <= available:
-            return dtype
-    raise Unsupported(f"the reference needs {format_bytes(needed)} of memory, and {format_bytes(available)} is free")
+def _regrets(logits: torch.Tensor, chosen: torch.Tensor) -> list[list[float]]:
+    """For each row and step: max log p - log p(the token chosen), averaged over the streams."""
+    largest = logits.amax(-1)
+    if not largest.isfinite().all():
+        raise Unsupported("the reference's own logits are not finite in float32")
+    # The softmax's denominator cancels. A token that the model rules out has an infinite regret, which JSON lacks.
+    regrets = (largest - logits.gather(-1, chosen[..., None])[..., 0]).clamp(max=1e4)
+    found: list[list[float]] = regrets.mean(-1).tolist()
+    return found
+
+
+@contextmanager
+def _rounding(model: Any, *, to_int8: bool) -> Iterator[None]:
+    """Within it the model rounds as the coarsest honest engine would: to bfloat16, and perhaps its inputs to int8."""
+
+    def to_bfloat16(x: torch.Tensor) -> torch.Tensor:
+        return x.bfloat16().float() if x.is_floating_point() else x
+
+    def round_output(_: nn.Module, __: Any, output: Any) -> Any:
+        return tree_map_only(torch.Tensor, to_bfloat16, output) if isinstance(output, torch.Tensor | tuple) else None
+
+    def round_input(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        step = inputs[0].abs().amax(-1, keepdim=True).clamp_min(torch.finfo().tiny) / 127
+        return (inputs[0] / step).round_().mul_(step)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if "parametrizations" not in name:
+                hooks.enter_context(module.register_forward_hook(round_output))
+            if to_int8 and isinstance(module, nn.Linear | Conv1D):
+                hooks.enter_context(module.register_forward_pre_hook(round_input))
+        yield

@@ -6,7 +6,7 @@ import torch
 
 from genbench.models import quantization
 from genbench.models.inspection import inspect_model
-from genbench.report.regret import NOT_SCORED_YET, RANDOM_WEIGHTS
+from genbench.report.regret import NOT_SCORED_YET
 from genbench.report.schema import Notice, Outcome, Quality
 from genbench.spec.base import digest
 from genbench.spec.case import TextWork, Work
@@ -69,9 +69,6 @@ class TextTrial(DecodingTrial):
                     reason=f"the logits of row {row} are NaN or infinite at step {step} (both count from 0). "
                     "Check the weights, or try a wider --dtype.",
                 )
-        if self._assignment.model.facts.random_weights:
-            logits = "the logits were finite" if self._runs[0][1] else "the engine gives no logits to check"
-            return Quality(verdict="unchecked", reason=f"{RANDOM_WEIGHTS}; {logits}")
         return Quality(verdict="unchecked", reason=NOT_SCORED_YET)
 
     def _warnings(self) -> list[Notice]:

@@ -1,4 +1,4 @@
-"""Engines that are fast and wrong, in the two ways that decoding loops most often are."""
+"""Engines that are fast and wrong, in the ways that decoding loops most often are."""
 
 import torch
 
@@ -19,7 +19,8 @@ class DropsTheCache(_Buggy):
 
     def _decode(self, tokens, position):
         logits, chosen = super()._decode(tokens, position)
-        chosen[self.rows] = self.model(input_ids=tokens[self.rows, None], use_cache=False).logits[:, -1].argmax(-1)
+        alone = self.model(input_ids=tokens[self.rows, None], use_cache=False).logits[:, -1]
+        logits[self.rows], chosen[self.rows] = self._choose(alone)
         return logits, chosen
 
 
@@ -34,6 +35,20 @@ class RestartsPositions(_Buggy):
 
         with self.model.register_forward_pre_hook(renumber, with_kwargs=True):
             return super()._decode(tokens, position)
+
+
+class SwapsCaches(_Buggy):
+    """After the prefill, the first and the last of its rows each get the other's cache."""
+
+    def _prefill(self, prompt):
+        choice = super()._prefill(prompt)
+        rows = range(len(prompt))[self.rows]
+        for buffer in self._buffers:
+            buffer[[rows[0], rows[-1]]] = buffer[[rows[-1], rows[0]]]
+        return choice
+
+
+BUGS = (DropsTheCache, RestartsPositions, SwapsCaches)
 
 
 def plant(monkeypatch, bug, rows=slice(None)):

@@ -1,7 +1,6 @@
 """Ways to run genbench: as a user does, or with the worker's half in this process, which is far quicker."""
 
 import contextlib
-import functools
 import json
 import os
 import shlex
@@ -124,16 +123,19 @@ def check_here(cases, model):
     """The output check, with its worker's half in this process."""
     from genbench.report.regret import apply_verdict, judge
 
-    reference = reference_for(str(model))
     for case in cases:
-        regrets = reference.regrets(case.prompt_token_ids, case.output_token_ids)
-        apply_verdict(case, judge(regrets, len(regrets), case.variant.quantization, reference.description))
+        apply_verdict(case, judge(scores_of(case, model), len(case.prompt_token_ids)))
     return cases
 
 
-@functools.lru_cache(maxsize=1)
-def reference_for(model):
+def scores_of(case, model, **options):
     from genbench.targets.cpu import CpuTarget
     from genbench.workloads.reference import Reference
 
-    return Reference(assignment(model=model, prompt_tokens=2, new_tokens=2).model, CpuTarget(), trust_remote_code=False)
+    flags = {"prompt_tokens": 2, "new_tokens": 2}
+    if case.work.workload == "audio":
+        flags = {"workload": "audio", "engine": "eager", **case.work.model_dump(include={"codebooks", "semantic_lead"})}
+    elif case.model.random_weights and not str(model).startswith("shape:"):
+        flags["random_weights"] = True
+    reference = Reference(assignment(model=model, **flags).model, case.variant, CpuTarget(), trust_remote_code=False)
+    return reference.score(case.prompt_token_ids, case.output_token_ids, **options)
