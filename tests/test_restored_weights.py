@@ -37,7 +37,9 @@ def tied(request, tmp_path_factory):
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4", "bnb-nf4", "bnb-fp4", "bnb-int8"])
 def test_it_gives_the_logits_of_the_loaded_model(tied, monkeypatch, quantization, random_weights):
     use_instructions(monkeypatch, None)  # genbench's kernels would round the inputs too.
-    job = assignment(model=tied, dtype="float32", quantize=quantization, prompt_tokens=2, new_tokens=2, **random_weights)
+    job = assignment(
+        model=tied, dtype="float32", quantize=quantization, prompt_tokens=2, new_tokens=2, **random_weights
+    )
     loaded = load_model(job, CpuTarget()).module
     apart = distance(restored(job).model, loaded)
     if quantization in bnb.BITSANDBYTES:

@@ -97,7 +97,9 @@ class _Scorer:
         # Neither fault touches the first token, which the prefill gives.
         wrong: dict[Fault, torch.Tensor] = {"dropped_cache": right.clone()}
         if fed.shape[1]:
-            wrong["dropped_cache"][0, 1:] = self._forward(prompt[:, :0].expand(len(fed[0]), 0), fed[0, :, None], 1)[:, 0]
+            wrong["dropped_cache"][0, 1:] = self._forward(prompt[:, :0].expand(len(fed[0]), 0), fed[0, :, None], 1)[
+                :, 0
+            ]
         if "position_ids" in self._arguments:
             positions = torch.cat([torch.arange(each.shape[1], device=self._device) for each in (prompt, fed)])
             wrong["restarted_positions"] = self._forward(prompt, fed, right.shape[1], position_ids=positions[None])

@@ -38,13 +38,12 @@ class RestartsPositions(_Buggy):
 
 
 class SwapsCaches(_Buggy):
-    """After the prefill, the first and the last of its rows each get the other's cache."""
+    """After the prefill, each of its rows gets the cache of the one before."""
 
     def _prefill(self, prompt):
         choice = super()._prefill(prompt)
-        rows = range(len(prompt))[self.rows]
         for buffer in self._buffers:
-            buffer[[rows[0], rows[-1]]] = buffer[[rows[-1], rows[0]]]
+            buffer[self.rows] = buffer[self.rows].roll(1, 0)
         return choice
 
 
