@@ -1,12 +1,30 @@
 """Hub models, through the real client and a server on loopback."""
 
+import shutil
+import time
+from collections import Counter
+
 import pytest
 
+from genbench.models.hub import fetch_weights, hub_source
+from genbench.spec.errors import ModelUnavailable
+from genbench.spec.plan import ModelRef
+from support.adapters import save_adapter
 from support.hub_server import COMMIT
-from support.running import ONCE, assert_refused, genbench, strict_json, survey
+from support.running import ONCE, assert_refused, assignment, genbench, run_cases, strict_json, survey
 from support.tiny import edit_json, save_checkpoint
 
 SMALL = f"--engine generate --prompt-tokens 8 --new-tokens 2 {ONCE} --output -"
+TINY = ModelRef(kind="hub", name="owner/tiny")
+
+
+@pytest.fixture
+def waits(hub, llama, monkeypatch):
+    """The seconds that the client would have slept for, as it talks to the Hub from this process."""
+    hub.publish(TINY.name, llama)
+    monkeypatch.setattr(time, "sleep", (slept := []).append)
+    for _ in hub.serve_this_process(monkeypatch):
+        yield slept
 
 
 def test_a_model_is_downloaded_once_and_is_the_same_work_as_its_folder(hub, llama):
@@ -16,7 +34,7 @@ def test_a_model_is_downloaded_once_and_is_the_same_work_as_its_folder(hub, llam
     assert first["metrics"]["download_s"]["value"] > 0
     assert first["work"] == survey(model=llama, prompt_tokens=8, new_tokens=2).cases[0].work.model_dump()
 
-    hub.down = True
+    hub.fault = lambda method, path: 501
     (second,) = strict_json(genbench(f"text --model owner/tiny {SMALL}", env=hub.env).stdout)["cases"]
     assert (second["work"], second["model"]) == (first["work"], first["model"])
     assert second["metrics"]["download_s"]["value"] is None
@@ -67,3 +85,59 @@ def test_in_the_chat_suite_a_missing_model_is_an_error_row_and_the_rest_run(hub,
 def test_a_run_on_a_shape_makes_no_network_call(hub):
     done = genbench(f"text --model shape:1x1x64 --quantize bnb-nf4 {SMALL}", env=hub.env)
     assert (done.returncode, hub.requests) == (0, [])
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_every_request_outlasts_a_busy_hub(hub, waits, status):
+    asked = Counter()
+    hub.fault = lambda *request: status if asked.update([request]) or asked[request] <= 2 else None
+    source = hub_source(TINY, with_code=False)
+    fetch_weights(source, lambda *_: None)
+    assert (source.commit, source.hub_error, source.missing_weights()) == (COMMIT, None, [])
+    assert sum(waits) > 0
+
+
+@pytest.mark.parametrize(
+    ("status", "words"), [(429, r"limited .*HTTP 429\).*HF_TOKEN"), (503, r"overloaded .*503\).*later")]
+)
+def test_a_hub_that_stays_busy_is_named_as_such(hub, waits, status, words):
+    hub.fault = lambda method, path: status
+    with pytest.raises(ModelUnavailable, match=f"not in the cache, and .*{words}"):
+        hub_source(TINY, with_code=False)
+    assert 10 < sum(waits) < 60
+
+    hub.fault = lambda method, path: None
+    source = hub_source(TINY, with_code=False)
+    hub.fault = lambda method, path: status if method == "GET" else None
+    with pytest.raises(ModelUnavailable, match=f"downloading owner/tiny failed: .*{words}"):
+        fetch_weights(source, lambda *_: None)
+
+    hub.fault = lambda method, path: None
+    fetch_weights(source, lambda *_: None)
+    hub.fault = lambda method, path: status
+    cached = hub_source(TINY, with_code=False)
+    assert (cached.weights, f"HTTP {status}" in cached.hub_error) == (source.weights, True)
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+@pytest.mark.parametrize("file", ["tiny-Q4_K_M.gguf", "Q8_0/tiny-00001-of-00002.gguf"])
+def test_a_gguf_repository_is_refused_as_one(hub, waits, file, random_weights):
+    hub.models[TINY.name] = {"config.json": b'{"model_type": "llama"}', file: b"GGUF"}
+    with pytest.raises(ModelUnavailable, match=r"only as GGUF.* that it was made from"):
+        hub_source(TINY.model_copy(update={"random_weights": random_weights}), with_code=False)
+
+
+def test_an_adapter_alone_fetches_its_base_and_is_the_same_work_as_both_in_a_folder(hub, waits, llama, tmp_path):
+    adapter = save_adapter(tmp_path / "adapter", "owner/tiny")
+    hub.publish("owner/tuned", adapter)
+    both = shutil.copytree(adapter, shutil.copytree(llama, tmp_path / "both"), dirs_exist_ok=True)
+    model = assignment(model="owner/tuned").model
+    assert (model.facts.name, model.facts.revision) == ("owner/tuned", COMMIT)
+    assert model.identity == assignment(model=both).model.identity != assignment(model=llama).model.identity
+    fetch_weights(model.source, lambda *_: None)
+    assert hub.weight_downloads()[-1] == f"/owner/tiny/resolve/{COMMIT}/model.safetensors"
+
+    hub.fault = lambda method, path: 501
+    cases = run_cases(model=["owner/tuned", llama], engine="eager")
+    assert cases[0].work.model == model.identity
+    assert cases[0].output_token_ids != cases[1].output_token_ids

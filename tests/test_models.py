@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from genbench.models.loading import load_model
 from genbench.spec.errors import BadInput
 from genbench.targets.cpu import CpuTarget
+from genbench.workloads.prompts import builtin_prose
 from support.running import assignment, run_cases, survey
 from support.tiny import edit_json, save_checkpoint
 
@@ -206,3 +208,83 @@ def test_a_checkpoint_saved_by_transformers_5_is_the_same_model_on_4(llama, tmp_
     edit_json(new / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
     unscaled, *scaled = (run_cases(model=each, engine="generate")[0].output_token_ids for each in (llama, old, new))
     assert scaled[0] == scaled[1] != unscaled
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+        ({"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}, 128),
+        ({"type": "yarn", "factor": 4.0}, 128),
+        ({"type": "linear", "factor": 4.0}, 128),
+        ({"type": "dynamic", "factor": 4.0}, 128),
+        (
+            {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            | {"original_max_position_embeddings": 8},
+            32,
+        ),
+    ],
+)
+def test_scaled_positions_give_the_context_that_vllm_reckons(tmp_path, rope, context):
+    folder = save_checkpoint(tmp_path / "model", "qwen2", max_position_embeddings=32)
+    saved = {key: value for key, value in json.loads((folder / "config.json").read_text()).items() if "rope" not in key}
+    (folder / "config.json").write_text(json.dumps(saved | {"rope_scaling": rope}))
+    (case,) = run_cases(model=folder, engine="eager", prompt_tokens=64, new_tokens=8)
+    assert (case.model.context_length, case.status) == (context, "ok" if context > 72 else "unsupported")
+
+
+@pytest.mark.parametrize("with_config", [True, False])
+def test_a_sentencepiece_model_is_tokenizer_enough(copy, with_config):
+    for path in [*copy.glob("tokenizer*"), *copy.glob("special_tokens*")]:
+        path.unlink()
+    with (copy / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(builtin_prose().splitlines()),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=512,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    if with_config:
+        (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    (copy / "p.txt").write_text(text := "The tide came in over the flats, and the birds rose.")
+    (case,) = run_cases(model=copy, engine="eager", prompt_file=copy / "p.txt")
+    expected = sentencepiece.SentencePieceProcessor(str(copy / "tokenizer.model")).encode(text, add_bos=True)
+    assert case.prompt_token_ids == [expected[:12]]
+
+
+@pytest.mark.parametrize(
+    ("file", "wrap"),
+    [
+        ("model.safetensors", lambda key: f"_orig_mod.{key}"),
+        ("model.safetensors", lambda key: key.replace("layers.1.", "layers.1._checkpoint_wrapped_module._orig_mod.")),
+        ("pytorch_model.bin", lambda key: f"module._orig_mod.{key}"),
+    ],
+)
+def test_weights_saved_from_a_wrapped_model_run(llama, copy, file, wrap):
+    tensors = {wrap(key): each for key, each in load_file(llama / "model.safetensors").items()}
+    (copy / "model.safetensors").unlink()
+    (torch.save if file.endswith(".bin") else save_file)(tensors, copy / file)
+    wrapped, plain = loaded(copy), loaded(llama)
+    torch.testing.assert_close(wrapped.module.state_dict(), plain.module.state_dict(), rtol=0, atol=0)
+    assert wrapped.warnings == []
+
+
+@pytest.mark.parametrize(
+    "hints",
+    [
+        {"attn_implementation": "flash_attention_2"},
+        {"_attn_implementation": "flash_attention_2", "_attn_implementation_autoset": True},
+        {"attn_implementation": "eager", "output_attentions": True, "output_hidden_states": True},
+        {"return_dict": False, "torchscript": True, "use_cache": False, "gradient_checkpointing": True},
+        {"cache_implementation": "offloaded", "num_beams": 4, "do_sample": True},
+    ],
+)
+def test_a_configs_hints_on_how_to_run_it_change_nothing(llama, copy, hints):
+    edit_json(copy / "config.json", **hints)
+    (hinted, _), (plain, _) = (run_cases(model=each, engine="generate,eager") for each in (copy, llama))
+    assert (hinted.output_token_ids, hinted.observed) == (plain.output_token_ids, plain.observed)
+    if "flash_attention_2" in hints.values():
+        assert hinted.work == plain.work

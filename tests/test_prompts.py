@@ -92,8 +92,8 @@ def test_chats_on_other_templates(tmp_path, chat, template, text, recorded):
 
 
 def test_a_template_that_refuses_the_chat_fails_only_its_own_model(tmp_path, chat, llama):
-    folder = save_checkpoint(tmp_path / "model", chat_template="{{ raise_exception('roles must alternate') }}")
-    with pytest.raises(BadInput, match="roles must alternate"):
+    folder = save_checkpoint(tmp_path / "model", chat_template="{{ raise_exception('bad: ' + messages[-1].content) }}")
+    with pytest.raises(BadInput, match=r"\(TemplateError: bad: \)"):
         survey(model=folder, chat=chat)
     cases = survey(model=[folder, llama], chat=chat, keep_going="yes").cases
     assert [case.status for case in cases] == ["error", "pending"]

@@ -10,10 +10,12 @@ from safetensors import SafetensorError, safe_open
 
 from genbench.spec.artifact import NEURON_CONFIG
 from genbench.spec.errors import ModelUnavailable
-from genbench.spec.model import ModelSource, WeightFile
+from genbench.spec.model import Adapter, ModelSource, WeightFile
 from genbench.spec.plan import ModelRef
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What a config or a tokenizer may be saved in.
 SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _LFS_POINTER = b"version https://git-lfs"
@@ -24,7 +26,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-
+_OTHER_FORMATS = {".gguf": "GGUF", ".onnx": "ONNX", ".msgpack": "Flax", ".h5": "TensorFlow"}
 
 # From a model, its folder and the names of its files, to those that hold its weights.
 FindWeights = Callable[[ModelRef, Path, Collection[str]], list[str]]
@@ -35,18 +37,57 @@ def folder_source(
 ) -> ModelSource:
     try:
         names = [path.name for path in folder.iterdir() if path.is_file()]
-        config = read_config(ref, folder, names)
-        weights = [(describe or describe_file)(folder / name) for name in (find or weight_names)(ref, folder, names)]
+        return source_of(ref, folder, names, lambda name: (describe or describe_file)(folder / name), find)
     except OSError as error:
         raise ModelUnavailable(f"cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-    return ModelSource(ref=ref, config=config, folder=str(folder), weights=weights)
+
+
+def source_of(
+    ref: ModelRef, folder: Path, names: Collection[str], describe: Callable[[str], WeightFile], find: FindWeights | None
+) -> ModelSource:
+    """An adapter that comes alone has no config and no weights, until its base is found."""
+    adapter = _adapter(ref, folder, names, describe) if ADAPTER_CONFIG in names else None
+    if adapter and not any(name in names for name in WEIGHT_FILES):
+        return ModelSource(ref=ref, config={}, adapter=adapter)
+    if find is None:
+        _refuse_other_formats(ref, folder, names)
+    config = read_config(ref, folder, names)
+    weights = [describe(name) for name in (find or weight_names)(ref, folder, names)]
+    return ModelSource(ref=ref, config=config, folder=str(folder), weights=weights, adapter=adapter)
+
+
+def _adapter(ref: ModelRef, folder: Path, names: Collection[str], describe: Callable[[str], WeightFile]) -> Adapter:
+    file = next((name for name in ADAPTER_FILES if name in names), None)
+    if file is None and not ref.random_weights:
+        raise ModelUnavailable(
+            f"{ref.path or ref.name} has an {ADAPTER_CONFIG} but no {ADAPTER_FILES[0]}. Add that or, if the adapter "
+            "is merged already, name a folder without its config."
+        )
+    weights = describe(file) if file and not ref.random_weights else None
+    return Adapter(folder=str(folder), config=read_object(ref, folder / ADAPTER_CONFIG), weights=weights)
+
+
+def _refuse_other_formats(ref: ModelRef, folder: Path, names: Collection[str]) -> None:
+    formats = [word for ending, word in _OTHER_FORMATS.items() if any(name.lower().endswith(ending) for name in names)]
+    if not formats or any(name in names for name in WEIGHT_FILES):
+        return
+    # Beside GGUF files, a config.json is often only a model_type, which would build that family's default size.
+    if (
+        ref.random_weights
+        and CONFIG in names
+        and read_object(ref, folder / CONFIG).keys() & {"vocab_size", "text_config"}
+    ):
+        return
+    raise ModelUnavailable(
+        f"{ref.path or ref.name} holds its weights only as {formats[0]}, which genbench does not run. "
+        "Name the transformers checkpoint that it was made from; --quantize int8 or int4 then makes that smaller."
+    )
 
 
 def read_config(ref: ModelRef, folder: Path, names: Collection[str]) -> dict[str, Any]:
     if CONFIG not in names:
         raise ModelUnavailable(
-            f"{ref.path or ref.name} has no {CONFIG}. Name a transformers checkpoint, as save_pretrained "
-            "writes it; GGUF files and adapters are not that."
+            f"{ref.path or ref.name} has no {CONFIG}. Name a transformers checkpoint, as save_pretrained writes it."
         )
     return read_object(ref, folder / CONFIG)
 

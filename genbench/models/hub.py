@@ -6,9 +6,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub import utils as hub_utils
 
 from genbench.models import checkpoint
 from genbench.models.checkpoint import FindWeights
@@ -24,12 +36,18 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _PARTIAL_FILE = re.compile(r"([0-9a-f]+)\.[0-9a-f]+\.incomplete")
 _ANSWER_TIMEOUT_S = 30
 _PARALLEL_DOWNLOADS = 4
+_CONFIGS = (checkpoint.CONFIG, checkpoint.ADAPTER_CONFIG)
+_BUSY = (429, 500, 502, 503, 504)
+_ATTEMPTS = 4
+_CHECK_NETWORK = "Check the name and the network"
+
+Answer = TypeVar("Answer")
 
 
-def hub_source(ref: ModelRef, *, with_code: bool, find: FindWeights = checkpoint.weight_names) -> ModelSource:
+def hub_source(ref: ModelRef, *, with_code: bool, find: FindWeights | None = None) -> ModelSource:
     """Fetch the config and tokenizer, and prove that the weights can be fetched too."""
     if constants.HF_HUB_OFFLINE:
-        return _cached_source(ref, "HF_HUB_OFFLINE is set", find)
+        return _cached_source(ref, "HF_HUB_OFFLINE is set", _CHECK_NETWORK, find)
     try:
         return _online_source(ref, with_code, find)
     except ModelUnavailable:
@@ -37,14 +55,14 @@ def hub_source(ref: ModelRef, *, with_code: bool, find: FindWeights = checkpoint
     except Exception as error:
         if refusal := _refusal(ref, error):
             raise ModelUnavailable(refusal) from error
-        problem = f"the Hub did not answer ({summarize(error, 160)})"
-    return _cached_source(ref, problem, find).model_copy(update={"hub_error": problem})
+        problem, remedy = _outage(error) or (f"the Hub did not answer ({summarize(error, 160)})", _CHECK_NETWORK)
+    return _cached_source(ref, problem, remedy, find).model_copy(update={"hub_error": problem})
 
 
 def fetch_weights(source: ModelSource, on_progress: Callable[[int, int], None]) -> float:
     """Download the missing weights, and return the seconds it took."""
     assert source.folder is not None
-    ref, missing = source.ref, source.missing_weights()
+    ref, missing = (source.adapter and source.adapter.base) or source.ref, source.missing_weights()
     repository = Path(source.folder).parent.parent
     _clear_killed_downloads(repository)
     needed, free = sum(file.size_bytes for file in missing), shutil.disk_usage(repository).free
@@ -56,14 +74,15 @@ def fetch_weights(source: ModelSource, on_progress: Callable[[int, int], None]) 
     started, before = time.perf_counter(), _disk_use(repository)
     try:
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            downloads = [pool.submit(hf_hub_download, ref.name, f.name, revision=source.commit) for f in missing]
+            downloads = [pool.submit(_download, ref, file.name, source.commit) for file in missing]
             while wait(downloads, timeout=1).not_done:
                 on_progress(min(needed, _disk_use(repository) - before), needed)
             for download in downloads:
                 download.result()
     except Exception as error:
+        problem, remedy = _outage(error) or (summarize(error), "Check the network")
         raise ModelUnavailable(
-            _refusal(ref, error) or f"downloading {ref.name} failed ({summarize(error)}). Check the network."
+            _refusal(ref, error) or f"downloading {ref.name} failed: {problem}. {remedy}."
         ) from error
     return time.perf_counter() - started
 
@@ -76,36 +95,79 @@ def _clear_killed_downloads(repository: Path) -> None:
                 path.unlink()
 
 
-def _online_source(ref: ModelRef, with_code: bool, find: FindWeights) -> ModelSource:
-    info = HfApi().model_info(ref.name, revision=ref.revision, timeout=_ANSWER_TIMEOUT_S)
-    names = [sibling.rfilename for sibling in info.siblings or [] if "/" not in sibling.rfilename]
+def _online_source(ref: ModelRef, with_code: bool, find: FindWeights | None) -> ModelSource:
+    listing = f"{constants.ENDPOINT}/api/models/{ref.name}/revision/{quote(ref.revision or 'main', safe='')}"
+    info = _retried(listing, partial(HfApi().model_info, ref.name, revision=ref.revision, timeout=_ANSWER_TIMEOUT_S))
+    files = [sibling.rfilename for sibling in info.siblings or []]
+    # Large GGUF models have a folder for each quantization.
+    names = [name for name in files if "/" not in name or name.endswith(".gguf")]
     folder = Path()
-    if checkpoint.CONFIG in names:
+    if configs := [name for name in _CONFIGS if name in names]:
         # By branch name first: only that records the branch's commit, which a later offline run needs.
-        hf_hub_download(ref.name, checkpoint.CONFIG, revision=ref.revision)
+        _download(ref, configs[0], ref.revision)
         for name in names:
             if name.endswith(checkpoint.SMALL_FILES) or (with_code and name.endswith(".py")):
-                folder = Path(hf_hub_download(ref.name, name, revision=info.sha)).parent
-    config = checkpoint.read_config(ref, folder, names)
-    weights = [_describe_remote(ref, name, info.sha) for name in find(ref, folder, names)]
-    return ModelSource(ref=ref, config=config, folder=str(folder), commit=info.sha, weights=weights)
+                folder = _download(ref, name, info.sha).parent
+    source = checkpoint.source_of(ref, folder, names, lambda name: _describe_remote(ref, name, info.sha), find)
+    if source.adapter and source.adapter.weights:
+        # It decides the model's config, so it cannot wait for the other weights.
+        _download(ref, source.adapter.weights.name, info.sha)
+    return source.model_copy(update={"commit": info.sha})
+
+
+def _download(ref: ModelRef, name: str, revision: str | None) -> Path:
+    url = hf_hub_url(ref.name, name, revision=revision)
+    return Path(_retried(url, lambda: hf_hub_download(ref.name, name, revision=revision)))
+
+
+def _retried(url: str, call: Callable[[], Answer]) -> Answer:
+    """The client retries only some of its calls, and its releases differ in which. Its backoff serves them all here."""
+    for attempt in range(_ATTEMPTS - 1):
+        try:
+            return call()
+        except Exception as error:
+            if _status(error) not in _BUSY:
+                raise
+        # The Hub may answer for a file while the store behind it does not.
+        time.sleep(attempt)
+        headers = hub_utils.build_hf_headers()
+        hub_utils.http_backoff("HEAD", url, retry_on_status_codes=_BUSY, headers=headers, timeout=_ANSWER_TIMEOUT_S)
+    return call()
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _outage(error: BaseException) -> tuple[str, str] | None:
+    """What happened and its remedy, if the Hub was too busy."""
+    if (status := _status(error)) not in _BUSY:
+        return None
+    if status == 429:
+        remedy = "Wait a few minutes, and set HF_TOKEN, which has a higher limit than none"
+        return "the Hub still limited our requests after several tries (HTTP 429)", remedy
+    return f"the Hub was still down or overloaded after several tries (HTTP {status})", "Try again later"
 
 
 def _describe_remote(ref: ModelRef, name: str, commit: str | None) -> WeightFile:
-    metadata = get_hf_file_metadata(hf_hub_url(ref.name, name, revision=commit), timeout=_ANSWER_TIMEOUT_S)
+    url = hf_hub_url(ref.name, name, revision=commit)
+    metadata = _retried(url, lambda: get_hf_file_metadata(url, timeout=_ANSWER_TIMEOUT_S))
     if metadata.etag and metadata.size is not None and _SHA256.fullmatch(metadata.etag):
         return WeightFile(name=name, size_bytes=metadata.size, sha256=metadata.etag)
     # The Hub lists no SHA-256 for a file small enough to live in git itself.
-    return checkpoint.describe_file(Path(hf_hub_download(ref.name, name, revision=commit)))
+    return checkpoint.describe_file(_download(ref, name, commit))
 
 
-def _cached_source(ref: ModelRef, problem: str, find: FindWeights) -> ModelSource:
+def _cached_source(ref: ModelRef, problem: str, remedy: str, find: FindWeights | None) -> ModelSource:
     try:
-        folder = Path(hf_hub_download(ref.name, checkpoint.CONFIG, revision=ref.revision, local_files_only=True)).parent
+        cached = (try_to_load_from_cache(ref.name, name, revision=ref.revision) for name in _CONFIGS)
+        folder = Path(next(path for path in cached if isinstance(path, str))).parent
         source = checkpoint.folder_source(ref, folder, _describe_cached, find)
-    except (OSError, ValueError, ModelUnavailable):
+    except (OSError, ValueError, StopIteration, ModelUnavailable):
         raise ModelUnavailable(
-            f"{ref.name} is not in the cache, and {problem}. Check the name and the network, "
+            f"{ref.name} is not in the cache, and {problem}. {remedy}, "
             "or use a folder or a shape: `genbench suite offline` needs no network."
         ) from None
     return source.model_copy(update={"commit": folder.name})

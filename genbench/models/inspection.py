@@ -1,5 +1,6 @@
 """Learning what a model is from its config, with no weights downloaded or allocated."""
 
+import os
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,27 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from genbench.models import checkpoint, hub, neuron_folder, quantization
+from genbench.models import checkpoint, hub, lora, neuron_folder, quantization
 from genbench.models.codebooks import codebook_config, fit_codebooks
+from genbench.models.config import KERNEL_HINTS, backport_rope, context_length, drop_run_hints
 from genbench.models.integer_quantization import keeps_tied_table
+from genbench.plan.values import HUB_ID
 from genbench.spec.base import digest
 from genbench.spec.case import ModelFacts
 from genbench.spec.errors import ModelUnavailable, summarize
-from genbench.spec.model import ModelInfo, ModelSource
+from genbench.spec.model import Adapter, ModelInfo, ModelSource
 from genbench.spec.plan import ModelRef
 from genbench.spec.shapes import Shape, parse_shape
 
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
 # Keys of config.json that change nothing in what the model computes here.
-_NOT_ARCHITECTURE = {"transformers_version", "torch_dtype", "dtype", "use_cache", "transformers.js_config"}
+_NOT_ARCHITECTURE = {
+    "transformers_version",
+    "torch_dtype",
+    "dtype",
+    "use_cache",
+    "transformers.js_config",
+    *KERNEL_HINTS,
+}
 
 
 def inspect_model(ref: ModelRef, seed: int, *, trust_remote_code: bool) -> ModelInfo:
@@ -29,7 +38,8 @@ def inspect_model(ref: ModelRef, seed: int, *, trust_remote_code: bool) -> Model
         return _describe(source, seed, trust_remote_code)
 
     def inspect(plain: ModelRef) -> ModelInfo:
-        return describe(_find(plain, trust_remote_code))
+        source = _find(plain, trust_remote_code)
+        return describe(_with_adapter(source, trust_remote_code) if source.adapter else source)
 
     return neuron_folder.inspect_compiled(ref, inspect, describe) if ref.is_compiled else inspect(ref)
 
@@ -43,26 +53,21 @@ def inspect_codebook_model(ref: ModelRef, body: Shape, streams: int, entries: in
 
 def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelInfo:
     ref = source.ref
-    try:
-        config = load_config(source, trust_remote_code=trust_remote_code)
-        skeleton = build_skeleton(config, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise ModelUnavailable(_why_unloadable(source, error)) from error
+    config, skeleton = _outline(source, trust_remote_code)
     if source.config.get("is_encoder_decoder"):
         raise ModelUnavailable(f"{ref.name} is an encoder-decoder model. Name a causal language model.")
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         # transformers would put a causal head on it, though it attends both ways.
         raise ModelUnavailable(f"{ref.name} is an encoder ({config.model_type}). Name a causal language model.")
     text = config.get_text_config(decoder=True)
-    lengths = (getattr(text, name, None) for name in _CONTEXT_FIELDS)
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
     facts = ModelFacts(
         name=ref.name,
         random_weights=ref.random_weights,
-        revision=source.commit,
+        revision=source.revision,
         architecture=type(skeleton).__name__,
         parameters=parameters,
-        context_length=next((length for length in lengths if isinstance(length, int) and length > 0), None),
+        context_length=context_length(config),
     )
     why = {"revision": "it is not from the Hub", "context_length": "its config states no limit"}
     facts.unknown = {name: reason for name, reason in why.items() if getattr(facts, name) is None}
@@ -79,24 +84,26 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
     )
 
 
+def _outline(source: ModelSource, trust_remote_code: bool) -> tuple[Any, Any]:
+    """Its config and its skeleton."""
+    try:
+        config = load_config(source, trust_remote_code=trust_remote_code)
+        return config, build_skeleton(config, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise ModelUnavailable(_why_unloadable(source, error)) from error
+
+
 def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
     if source.folder is None:
         return AutoConfig.for_model(**deepcopy(source.config))
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     if transformers.__version__.startswith("4.") and source.config.get("rope_parameters"):
-        _backport_rope(config, source.config["rope_parameters"])
+        backport_rope(config, source.config["rope_parameters"])
+    drop_run_hints(config)
+    if source.adapter:
+        for part in (config, config.get_text_config(decoder=True)):
+            part.update(source.adapter.config_changes)
     return config
-
-
-def _backport_rope(config: Any, saved: dict[str, Any]) -> None:
-    """transformers 5 saves these under a key that 4 ignores, which would run another model under the same name."""
-    if "rope_theta" not in saved:
-        raise ValueError("its rope_parameters differ by layer, which needs transformers 5")
-    scaling = dict(saved)
-    config.rope_theta = scaling.pop("rope_theta")
-    if "partial_rotary_factor" in scaling:
-        config.partial_rotary_factor = scaling.pop("partial_rotary_factor")
-    config.rope_scaling = None if scaling.get("rope_type", "default") == "default" else scaling
 
 
 def build_skeleton(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
@@ -115,6 +122,43 @@ def _find(ref: ModelRef, trust_remote_code: bool) -> ModelSource:
     return hub.hub_source(ref, with_code=trust_remote_code)
 
 
+def _with_adapter(source: ModelSource, trust_remote_code: bool) -> ModelSource:
+    ref, adapter = source.ref, source.adapter
+    assert adapter is not None
+    if source.folder is None:
+        base = _find_base(ref, adapter, trust_remote_code)
+        adapter = adapter.model_copy(update={"base": base.ref, "commit": source.commit})
+        source = base.model_copy(update={"ref": ref, "hub_error": source.hub_error or base.hub_error})
+    if not ref.random_weights:
+        if held := quantization.label_of(source.config.get("quantization_config")):
+            raise ModelUnavailable(
+                f"the base of {ref.name} is quantized as {held}, and an adapter merges only into plain weights. Name "
+                f"the unquantized base in its {checkpoint.ADAPTER_CONFIG}, with no other beside it, and add --quantize."
+            )
+        adapter = lora.fit(ref.name, adapter, _outline(source, trust_remote_code)[1])
+    return source.model_copy(update={"adapter": adapter})
+
+
+def _find_base(ref: ModelRef, adapter: Adapter, trust_remote_code: bool) -> ModelSource:
+    name, revision = str(adapter.config.get("base_model_name_or_path") or ""), adapter.config.get("revision")
+    remedy = f"Put the base's files beside it, or mend base_model_name_or_path in its {checkpoint.ADAPTER_CONFIG}."
+    # A relative path is from wherever it was trained. An adapter from the Hub has no business with this disk.
+    places = [Path(start, name) for start in (ref.path, Path(ref.path).parent, ".")] if ref.path and name else []
+    if folder := next((each for each in places if os.access(each / checkpoint.CONFIG, os.F_OK)), None):
+        base = ModelRef(kind="folder", name=name, path=str(folder.resolve()), random_weights=ref.random_weights)
+    elif HUB_ID.fullmatch(name):
+        base = ModelRef(kind="hub", name=name, revision=str(revision or "") or None, random_weights=ref.random_weights)
+    else:
+        raise ModelUnavailable(f"{ref.name} is an adapter, and its base {name!r} is no folder here or Hub id. {remedy}")
+    try:
+        found = _find(base, trust_remote_code)
+    except ModelUnavailable as error:
+        raise ModelUnavailable(f"{ref.name} is an adapter for {name}, and {error}") from error
+    if found.adapter:
+        raise ModelUnavailable(f"the base of {ref.name}, {name}, has an adapter of its own. {lora.MERGE_IT_FIRST}")
+    return found
+
+
 def identity_of(source: ModelSource, seed: int) -> str:
     # The file's own keys, not transformers' view of them, which differs between its versions.
     architecture = {
@@ -122,7 +166,8 @@ def identity_of(source: ModelSource, seed: int) -> str:
     }
     if source.ref.random_weights:
         return digest({"architecture": architecture, "seed": seed})
-    return digest({"architecture": architecture, "weights": sorted(file.sha256 for file in source.weights)})
+    adapter = {"adapter": lora.identity_of(source.adapter)} if source.adapter else {}
+    return digest({"architecture": architecture, "weights": sorted(file.sha256 for file in source.weights), **adapter})
 
 
 def _why_unloadable(source: ModelSource, error: Exception) -> str:

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from genbench.models import bnb_quantization as bnb
 from genbench.models import integer_quantization as integers
 from genbench.models.inspection import build_skeleton, load_config
+from genbench.models.plain_weights import weights_folder
 from genbench.models.quantization import candidates, observe
 from genbench.models.random_weights import build_random
 from genbench.report.schema import Compilation, Notice, Observed
@@ -35,6 +36,9 @@ def import_model_code(assignment: Assignment, target: Target) -> None:
     integers.build_kernel(target, assignment.quantization, getattr(torch, assignment.dtype))
     trust = assignment.trust_remote_code
     build_skeleton(load_config(assignment.model.source, trust_remote_code=trust), trust_remote_code=trust)
+    # Nor is merging an adapter, which is done once.
+    weights_folder(assignment.model.source)
+    target.release_freed_memory()
 
 
 def load_model(assignment: Assignment, target: Target, edit_config: Callable[[Any], None] | None = None) -> LoadedModel:
@@ -102,7 +106,7 @@ def load_checkpoint(
         options["quantization_config"] = bnb.loading_config(quantization, dtype)
     try:
         model, outcome = AutoModelForCausalLM.from_pretrained(
-            info.source.folder,
+            weights_folder(info.source),
             config=config,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,

@@ -13,6 +13,7 @@ from genbench.spec.errors import BadInput
 from genbench.spec.plan import Prompt
 
 MAX_FILE_BYTES = 4 * 2**20
+BUILTIN = (Path(__file__).parent / "builtin").resolve()
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (

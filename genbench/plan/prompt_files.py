@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from genbench.plan import chats
-from genbench.plan.files import MAX_FILE_BYTES, PromptFile, read_text
+from genbench.plan.files import BUILTIN, MAX_FILE_BYTES, PromptFile, read_text
 from genbench.plan.syntax import JSON_LINES, parse_documents
 from genbench.plan.tree import Node
 from genbench.spec.base import digest
@@ -88,12 +88,13 @@ def _record(node: Node, as_chats: bool) -> _Record:
 
 
 def _prompt_file(path: Path, records: list[_Record], *, is_plain_text: bool = False, nodes: int = 0) -> PromptFile:
-    place = str(path.resolve())
+    place = path.resolve()
+    builtin = place.parent == BUILTIN
     # A pipe cannot be read again, and a report cannot hold a name that is not UTF-8.
-    found_at = place if path.is_file() and place.isprintable() else None
+    found_at = str(place) if not builtin and path.is_file() and str(place).isprintable() else None
     prompts, contents = [], {}
     for number, record in enumerate(records, 1):
         name = path.name if len(records) == 1 else f"{path.name}#{number}"
-        prompts.append(Prompt(kind=record.kind, name=name, key=digest(record.content), path=found_at))
+        prompts.append(Prompt(kind=record.kind, name=name, key=digest(record.content), path=found_at, builtin=builtin))
         contents[prompts[-1].key] = record.content
     return PromptFile(path.name, prompts, contents, is_plain_text, nodes)

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from genbench.plan import values
+from genbench.plan.files import BUILTIN, locate
 from genbench.plan.options import Values, workload_of
 from genbench.plan.suite_file import Layer, SuiteFile, read_suite
 from genbench.plan.sweep import Sweep, check_flags, layered, plan_sweeps
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import TARGET_NAMES, Plan, TargetName
-
-_BUILTIN = Path(__file__).parent / "builtin"
 
 
 @dataclass(frozen=True)
@@ -64,15 +63,15 @@ class Suite:
 
 
 def builtin_names() -> list[str]:
-    return sorted(path.stem for path in _BUILTIN.glob("*.yaml"))
+    return sorted(path.stem for path in BUILTIN.glob("*.yaml"))
 
 
 def load_suite(name_or_file: str) -> Suite:
     if name_or_file.lower() in builtin_names():
-        file = read_suite(_BUILTIN / f"{name_or_file.lower()}.yaml")
+        file = read_suite(BUILTIN / f"{name_or_file.lower()}.yaml")
         # Only a flag can spoil it, so a refusal names no line of it.
         return Suite(name_or_file.lower(), replace(file, runs=[replace(run, place="") for run in file.runs]))
-    path = Path(values.valid_unicode(name_or_file))
+    path = locate(values.valid_unicode(name_or_file), Path())
     if not path.suffix and not os.access(path, os.F_OK):
         raise BadInput(
             f"{name_or_file!r} is neither a file nor a built-in suite. " + values.nearest(name_or_file, builtin_names())

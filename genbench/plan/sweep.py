@@ -119,6 +119,8 @@ def check_model(model: ModelRef, workload: str) -> None:
             "Use shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH."
         )
     elif model.kind == "file" and workload != "vocoder":
+        if model.name.lower().endswith(".gguf"):
+            raise BadInput(f"genbench does not run GGUF. Name the transformers checkpoint behind {model.path}.")
         raise BadInput(f"{model.path} is a file. Give the folder that holds config.json and the weights.")
 
 
@@ -210,7 +212,9 @@ def _expand(run: Values, axes: Axes) -> Iterator[PlannedCase]:
             sequence_length=run.get("sequence_length"),
         )
         # Without the defaults, a new optional field changes no id.
-        asked = [each.model_dump(exclude_defaults=True, exclude={"prompt": {"path"}}) for each in (work, variant)]
+        asked = [
+            each.model_dump(exclude_defaults=True, exclude={"prompt": {"path", "builtin"}}) for each in (work, variant)
+        ]
         yield PlannedCase(id=digest(asked)[-12:], work=work, variant=variant, max_length=run.get("max_length"))
 
 

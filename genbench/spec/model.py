@@ -17,12 +17,38 @@ _QUANTIZED_BYTES = {
     "int8": 1.0,
     "int4": 0.5 + 4 / 32,
 }
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+
+
+def has_vocabulary(folder: str) -> bool:
+    return any(any(Path(folder).glob(pattern)) for pattern in _VOCABULARY_FILES)
 
 
 class WeightFile(Data):
     name: str
     size_bytes: int
     sha256: str
+
+
+class Adapter(Data):
+    """A LoRA adapter, which is merged into its base before either is loaded."""
+
+    folder: str
+    config: dict[str, Any]
+    # None on random weights.
+    weights: WeightFile | None
+    # Where it came alone: the model that the source's folder, commit and weights are from, and its own commit.
+    base: ModelRef | None = None
+    commit: str | None = None
+    # From a look at the base: what must change in its config, its weights that are stored as inputs by outputs, and
+    # the names of its tied table and head, if the adapter changes either.
+    config_changes: dict[str, Any] = {}
+    transposed: list[str] = []
+    tied: tuple[str, str] | None = None
+
+    @property
+    def unties(self) -> bool:
+        return "tie_word_embeddings" in self.config_changes
 
 
 class ModelSource(Data):
@@ -35,6 +61,17 @@ class ModelSource(Data):
     weights: list[WeightFile] = []
     # Set where the Hub did not answer and the cached copy stands in for it.
     hub_error: str | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the model that the user named."""
+        return self.adapter.commit if self.adapter and self.adapter.base else self.commit
+
+    @property
+    def tokenizer_folder(self) -> str | None:
+        """An adapter's own comes first, since a fine-tune may add tokens or a chat template."""
+        return self.adapter.folder if self.adapter and has_vocabulary(self.adapter.folder) else self.folder
 
     def missing_weights(self) -> list[WeightFile]:
         return [file for file in self.weights if not Path(self.folder or "", file.name).exists()]

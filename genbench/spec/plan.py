@@ -47,6 +47,7 @@ class Prompt(FrozenData):
     name: str
     key: str = Field(description="Its content's key in the plan's `prompts`.")
     path: Sensitive | None = Field(default=None, description="Its file; null for a pipe. It is no part of a case's id.")
+    builtin: bool = Field(default=False, description="Whether it comes with genbench, and so is no secret.")
 
 
 class _Request(FrozenData):

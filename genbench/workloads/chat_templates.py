@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
+from jinja2 import TemplateError
+
 from genbench.plan.chats import parse_canonical
 from genbench.report.schema import OWN_CHAT_TEMPLATE
-from genbench.spec.errors import ModelUnavailable, summarize
+from genbench.spec.errors import ModelUnavailable
 
 Messages = list[dict[str, Any]]
 
@@ -40,12 +42,20 @@ def render_chat(name: str, tokenizer: Any, content: str) -> tuple[str, str]:
         try:
             text = tokenizer.apply_chat_template(form, chat_template=template, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and may raise anything.
-            refusals.append(summarize(error, 160))
+            refusals.append(_refusal(error, template))
         else:
             return str(text), OWN_CHAT_TEMPLATE + unread + change
     raise ModelUnavailable(
         f"the chat template of {name} refuses this chat ({refusals[0]}). Change the chat to suit it, or the model."
     )
+
+
+def _refusal(error: Exception, template: str) -> str:
+    """It may go into a report, so it stops where it could begin to quote the chat."""
+    words = str(error).partition("\n")[0][:160]
+    if type(error) is TemplateError:
+        words = next(words[:end] for end in range(len(words), -1, -1) if words[:end] in template)
+    return f"{type(error).__name__}: {words}"
 
 
 def _forms(messages: Messages, *, takes_parts: bool) -> Iterator[tuple[Messages, str]]:

@@ -14,12 +14,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from genbench.report.schema import Observed
 from genbench.spec.errors import BadInput, ModelUnavailable, summarize
-from genbench.spec.model import Assignment
+from genbench.spec.model import Assignment, has_vocabulary
 from genbench.spec.plan import MAX_PROMPT_IDS
 from genbench.targets.cgroup import read_system_file
 from genbench.workloads.chat_templates import join_plainly, render_chat
 
-_VOCABULARY_FILES = ("tokenizer*.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -46,10 +45,11 @@ def build_prompts(assignment: Assignment, batch_size: int) -> Prompts:
         assert length is not None
         rows = [seeded_row(f"{request.seed}:{row}", length, model.vocabulary) for row in range(batch_size)]
         return Prompts(rows, {"prompt_source": "seeded ids"})
-    assert model.source.folder is not None
+    folder = model.source.tokenizer_folder
+    assert folder is not None
     kind = prompt.kind if prompt else "prose"
     content = assignment.prompt_content or builtin_prose()
-    tokens = _tokenize(model.facts.name, model.source.folder, assignment.trust_remote_code, kind == "chat", content)
+    tokens = _tokenize(model.facts.name, folder, assignment.trust_remote_code, kind == "chat", content)
     observed: Observed = {"prompt_source": kind}
     if length is None:
         check_size(batch_size, len(tokens.body))
@@ -132,14 +132,21 @@ def _tokenize(name: str, folder: str, trust_remote_code: bool, is_chat: bool, co
 def _load_tokenizer(name: str, folder: str, trust_remote_code: bool) -> Any:
     remedy = "Put its tokenizer files beside it, or use seeded weights and ids with --random-weights."
     # Given no files, transformers may build a tokenizer with an empty vocabulary.
-    if not any(any(Path(folder).glob(pattern)) for pattern in _VOCABULARY_FILES):
+    if not (has_vocabulary(folder) or Path(folder, "tokenizer_config.json").exists()):
         raise ModelUnavailable(f"{name} has no tokenizer. {remedy}")
     # transformers 5 saves a plain tokenizer under a class name that 4, which Neuron needs, does not know.
-    plain = '"TokenizersBackend"' in read_system_file(Path(folder, "tokenizer_config.json"))
+    config = read_system_file(Path(folder, "tokenizer_config.json"))
+    plain = '"TokenizersBackend"' in config
     loader = PreTrainedTokenizerFast if plain and transformers.__version__.startswith("4.") else AutoTokenizer
     try:
-        return loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             remedy = "It needs Python code of its own: read that, then add --trust-remote-code."
         raise ModelUnavailable(f"the tokenizer of {name} does not load ({summarize(error, 160)}). {remedy}") from error
+    files = {path.name for path in Path(folder).glob("tokenizer.*")}
+    is_unstated = files == {"tokenizer.model"} and "add_bos_token" not in config
+    if is_unstated and type(tokenizer).__name__ in ("LlamaTokenizer", "TokenizersBackend"):
+        # A Llama's default, which transformers 4 keeps and 5 does not.
+        tokenizer.add_bos_token = True
+    return tokenizer

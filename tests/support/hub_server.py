@@ -12,7 +12,9 @@ COMMIT = "a" * 40
 class HubServer(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.models, self.gated, self.requests, self.down = {}, set(), [], False
+        self.models, self.gated, self.requests = {}, set(), []
+        # From a request's method and path, to the status that it fails with, if it does.
+        self.fault = lambda method, path: None
         self.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HUB_OFFLINE": "0",
@@ -32,6 +34,22 @@ class HubServer(ThreadingHTTPServer):
     def publish(self, name, folder):
         self.models[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
 
+    def serve_this_process(self, monkeypatch):
+        """The client read its environment when it was imported."""
+        from huggingface_hub import constants, utils
+
+        endpoint = self.env["HF_ENDPOINT"]
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        changes = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (changes | {"HF_HUB_CACHE": f"{self.env['HF_HOME']}/hub"}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        # Before 1.0, a session that was made offline stays so.
+        reset = getattr(utils, "reset_sessions", lambda: None)
+        reset()
+        yield self
+        reset()
+
     def weight_downloads(self):
         return [path for method, path in self.requests if method == "GET" and path.endswith(".safetensors")]
 
@@ -43,8 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
         owner, name, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), ""]
         repository, (_, revision, file, *_) = f"{owner}/{name}", [*rest, "", "", ""]
         files = hub.models.get(repository)
-        if hub.down:
-            self._answer(503)
+        if status := hub.fault(self.command, path):
+            self._answer(status)
         elif files is None:
             self._answer(401, {"X-Error-Code": "RepoNotFound"})
         elif revision not in ("", "main", COMMIT):
