@@ -124,4 +124,4 @@ def test_max_time_ends_the_run_with_what_it_has(faulty):
     first, second = report["cases"]
     assert (done.returncode, report["status"], first["status"], second["status"]) == (0, "interrupted", "ok", "pending")
     assert "after 1 of 2 repeats" in first["warnings"][-1]["message"]
-    assert "--max-time" in second["reason"]
+    assert "max-time" in second["reason"]

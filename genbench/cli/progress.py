@@ -9,13 +9,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from genbench.analysis.labels import case_names
+from genbench.analysis.labels import case_labels, case_names
 from genbench.analysis.layout import format_figure
 from genbench.analysis.tables import describe_machine, describe_quality
 from genbench.report.schema import Case, Measured, Report
 from genbench.report.yardsticks import yardstick_of
 from genbench.runner.protocol import Phase
 from genbench.spec.base import plural, printable
+from genbench.spec.case import Labels
 
 
 def format_duration(seconds: float) -> str:
@@ -30,6 +31,8 @@ class LogProgress:
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._report: Report | None = None
+        # By case id: its place, its name, and the labels that the name was made from.
+        self._names: dict[str, tuple[int, str, Labels]] = {}
         self._last_phase: Phase | None = None
 
     def __enter__(self) -> Self:
@@ -83,16 +86,22 @@ class LogProgress:
         self.say(f"  {describe_quality(case.quality)}")
 
     def follow(self, report: Report) -> None:
-        self._report = report
+        self._report, self._names = report, {}
 
     def _title(self, subject: Case | str, repeat: int | None) -> str:
         if isinstance(subject, str):
             return subject
         assert self._report is not None
-        at = next(at for at, case in enumerate(self._report.cases) if case is subject)
-        names = case_names(self._report)[at]
-        title = f"case {at + 1}/{len(self._report.cases)}"
-        return title + (f", repeat {repeat}/{self._report.plan.settings.repeats}" if repeat else "") + f": {names}"
+        cases, planned = self._report.cases, self._report.plan.settings.repeats
+        # Naming one case takes a look at all of them, so that waits until a fallback or a search has changed it.
+        if subject.id not in self._names or self._names[subject.id][2] != case_labels(subject):
+            named = enumerate(zip(cases, case_names(self._report), strict=True))
+            self._names = {case.id: (at, name, case_labels(case)) for at, (case, name) in named}
+        at, name, _ = self._names[subject.id]
+        title = f"case {at + 1}/{len(cases)}"
+        if repeat:
+            title += f", repeat {repeat}/{planned}" if repeat <= planned else f", repeat {repeat}, for precision"
+        return f"{title}: {name}"
 
 
 class TerminalProgress(LogProgress):

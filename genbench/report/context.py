@@ -2,11 +2,12 @@
 
 from genbench.report.cost import cost_warnings, output_cost
 from genbench.report.payback import PAYBACK, paybacks
+from genbench.report.precision import NOT_REACHED, precision_warnings
 from genbench.report.schema import CeilingKind, Report
 from genbench.report.utilization import preferred_kind, utilization_warnings, utilizations
 from genbench.report.yardsticks import yardstick_of
 
-_CODES = ("above_ceiling", "idle_devices", "unproven_gain")
+_CODES = ("above_ceiling", "idle_devices", "unproven_gain", NOT_REACHED)
 
 
 def put_in_context(report: Report, ceiling_kind: CeilingKind | None = None) -> None:
@@ -22,3 +23,4 @@ def put_in_context(report: Report, ceiling_kind: CeilingKind | None = None) -> N
         case.metrics = case.metrics | shares | priced | ({PAYBACK: payback} if payback else {})
         own = [warning for warning in case.warnings if warning.code not in _CODES]
         case.warnings = own + utilization_warnings(case) + cost_warnings(case, environment) + doubts
+        case.warnings += precision_warnings(case)

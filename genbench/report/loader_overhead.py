@@ -3,6 +3,7 @@
 These are means, since a median would hide a loader that stalls now and then.
 """
 
+from functools import partial
 from statistics import fmean, median
 
 from genbench.report.formulas import times_of
@@ -15,14 +16,15 @@ OVERHEADS = OVERHEAD_S, OVERHEAD_SHARE, HOST_S = "loader_overhead_s", "loader_ov
 COLD, WHY_CACHED = "loader_cold", "loader_cached_because"
 
 
-def loader_overheads(samples: list[Repeat], micro_steps: int) -> dict[str, Metric]:
+def loader_overheads(samples: list[Repeat], micro_steps: int, *, sequential: bool) -> dict[str, Metric]:
     added = [_added_to_a_step(repeat) for repeat in samples]
     steps = [median(times_of(each)[0] for each in repeat.iterations) for repeat in samples]
     on_the_host = [fmean(each.loading_s or 0 for each in repeat.iterations) for repeat in samples]
+    summary = partial(mean_over_repeats, sequential=sequential)
     return {
-        OVERHEAD_S: mean_over_repeats([each / micro_steps for each in added]),
-        OVERHEAD_SHARE: mean_over_repeats([each / step for each, step in zip(added, steps, strict=True)]),
-        HOST_S: mean_over_repeats([each / micro_steps for each in on_the_host]),
+        OVERHEAD_S: summary([each / micro_steps for each in added]),
+        OVERHEAD_SHARE: summary([each / step for each, step in zip(added, steps, strict=True)]),
+        HOST_S: summary([each / micro_steps for each in on_the_host]),
     }
 
 

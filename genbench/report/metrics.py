@@ -1,5 +1,6 @@
 """Metrics, as pure functions of a case's work and samples, so that anyone can recompute them."""
 
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -59,7 +60,7 @@ def compute_metrics(case: Case) -> dict[str, Metric]:
         return {name: Unknown(reason=f"the case's status is {case.status}") for name in metric_names(work)}
     found = _timed(case)
     if isinstance(work, TrainWork):
-        found |= loader_overheads(case.samples, work.grad_accum)
+        found |= loader_overheads(case.samples, work.grad_accum, sequential=bool(case.precision))
     for name, (counts, time) in _TRAFFIC[work.workload].items():
         found[name] = _count_over(case, counts, found[time])
     found[yardstick_of(work).energy] = _energy(case)
@@ -82,8 +83,9 @@ def figure_of(case: Case, name: str) -> Measured:
 def _timed(case: Case) -> dict[str, Metric]:
     assert case.work.batch_size is not None
     repeats = [list(map(times_of, repeat.iterations)) for repeat in case.samples]
+    summary = partial(over_repeats, sequential=bool(case.precision))
     return {
-        name: over_repeats([median(map(formula, runs)) for runs in repeats]) if formula else Unknown(reason=_ONE_TOKEN)
+        name: summary([median(map(formula, runs)) for runs in repeats]) if formula else Unknown(reason=_ONE_TOKEN)
         for name, formula in formulas_of(case.work).items()
     }
 
@@ -102,7 +104,7 @@ def _energy(case: Case) -> Metric:
     if not windows:
         return next(repeat.energy for repeat in case.samples if isinstance(repeat.energy, Unknown))
     per_unit = [window.energy_j / window.iterations / _output(case.work, repeat) for window, repeat in windows]
-    return Sourced(**dict(over_repeats(per_unit)), source=windows[0][0].source)
+    return Sourced(**dict(over_repeats(per_unit, sequential=bool(case.precision))), source=windows[0][0].source)
 
 
 def _output(work: Work, repeat: Repeat) -> float:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 from genbench.plan.recorded import source_checkpoint
@@ -40,6 +40,11 @@ from genbench.spec.errors import BadInput, CannotStart
 from genbench.spec.model import ModelInfo
 from genbench.spec.plan import ModelRef, Plan
 
+# Added repeats may give new tokens. They stop early enough to score those, by this much of what the first check took.
+_CHECK_RESERVE = 1.5
+# In a larger plan, working out the time left after every repeat would take longer than a quick repeat.
+_CASES_A_STEP = 100
+
 
 class Supervisor:
     def __init__(
@@ -66,6 +71,9 @@ class Supervisor:
         self._deadline = time.monotonic() + (plan.settings.max_time_s or math.inf)
         self._errands = Errands(progress, verbose, self._deadline)
         self._estimator = Estimator()
+        self._checking_s = 0.0
+        self._steps = 0
+        self._last_outlook: tuple[float, float | None] = 0, None
         self._tasks: list[Task] = []
         self._devices: list[str] = []
         self._worker: WorkerProcess | None = None
@@ -84,13 +92,14 @@ class Supervisor:
                 self._download(tasks, report)
                 self._compile_ahead(tasks, report)
                 self._run_model(tasks, report)
-                for sharing in grouped(tasks, lambda task: task.assignment.model.identity):
-                    self._check_outputs(sharing, surveyed.reference_target, report)
+                self._check_models(tasks, surveyed.reference_target, report)
                 self._record(tasks, report)
                 self._profile(tasks, report)
+            # Last, so that a noisy case never takes the time of one that has no figure yet.
+            self._reach_precision(surveyed.reference_target, report)
             early_end = None
         except OutOfTime:
-            early_end = "--max-time ended the run"
+            early_end = "the time limit (max-time) ended the run"
             self._progress.warn(early_end)
         except (Interrupted, KeyboardInterrupt) as interruption:
             early_end = f"{str(interruption) or 'SIGINT'} ended the run"
@@ -106,12 +115,18 @@ class Supervisor:
         try:
             result = self._errands.survey(job)
         except OutOfTime:
-            raise CannotStart("--max-time passed before the models were checked. Allow more time.") from None
+            raise CannotStart("the time limit passed before the models were checked. Raise --max-time.") from None
         self._devices = [device.name for device in result.environment.devices]
         for case in result.cases:
             case.metrics = compute_metrics(case)
+        planned, surveyed = self._plan.on_target(result.environment.target).cases, {case.id for case in result.cases}
         report = Report(
-            status="running", started_at=started_at, environment=result.environment, cases=result.cases, plan=self._plan
+            status="running",
+            started_at=started_at,
+            environment=result.environment,
+            cases=result.cases,
+            plan=self._plan,
+            merged_cases=[each.id for each in planned if each.id not in surveyed],
         )
         if self._resumed:
             report = carry_over(self._resumed, report)
@@ -175,16 +190,34 @@ class Supervisor:
         self._progress.finished(task.case)
 
     def _run_model(self, tasks: list[Task], report: Report) -> None:
-        # Variants take turns within each repeat, so that drift in the host hits them all alike.
         for repeat in range(1, self._plan.settings.repeats + 1):
-            for sharing in grouped(tasks, lambda task: task.worker_key):
-                for task in sharing:
-                    if task.repeats_left and len(task.case.samples) < repeat:
-                        self._progress.step(task.case, repeat, *self._outlook())
-                        self._run_repeat(task)
-                        self._save(report)
-                        self._progress.finished(task.case)
-                self._stop_worker()
+            self._run_round([task for task in tasks if len(task.case.samples) < repeat], report)
+
+    def _reach_precision(self, reference_target: str, report: Report) -> None:
+        refined = [task for task in self._tasks if task.repeats_left]
+        deadline, self._deadline = self._deadline, self._deadline - _CHECK_RESERVE * self._checking_s
+        with suppress(OutOfTime):
+            while waiting := [task for task in refined if task.repeats_left]:
+                for task in waiting:
+                    # The timeout is for the planned repeats. Using it up here would take a good case's rank.
+                    task.stopwatch = Stopwatch(limit_s=self._plan.settings.timeout_s)
+                self._run_round(waiting, report)
+        self._stop_worker()
+        self._deadline = deadline
+        self._check_models(refined, reference_target, report)
+        if any(task.repeats_left for task in refined):
+            raise OutOfTime
+
+    def _run_round(self, tasks: list[Task], report: Report) -> None:
+        """Variants take turns within it, so that drift in the host hits them all alike."""
+        for sharing in grouped(tasks, lambda task: task.worker_key):
+            for task in sharing:
+                if task.repeats_left:
+                    self._progress.step(task.case, len(task.case.samples) + 1, *self._outlook())
+                    self._run_repeat(task)
+                    self._save(report)
+                    self._progress.finished(task.case)
+            self._stop_worker()
 
     def _record(self, tasks: list[Task], report: Report) -> None:
         for sharing in awaiting_recording(tasks, report):
@@ -205,6 +238,12 @@ class Supervisor:
                 task.case.profile = keep_profile(task.case, result, self._attach)
                 self._save(report)
             self._stop_worker()
+
+    def _check_models(self, tasks: list[Task], target: str, report: Report) -> None:
+        started = time.monotonic()
+        for sharing in grouped(tasks, lambda task: (task.assignment.request.model, task.assignment.model.identity)):
+            self._check_outputs(sharing, target, report)
+        self._checking_s += time.monotonic() - started
 
     def _check_outputs(self, tasks: list[Task], target: str, report: Report) -> None:
         settings = self._plan.settings
@@ -298,9 +337,12 @@ class Supervisor:
 
     def _outlook(self) -> tuple[float, float | None]:
         """The share of repeats done, and the seconds left if they can be guessed yet."""
-        left = [(task.case, task.repeats_left) for task in self._tasks]
-        done = 1 - sum(count for _, count in left) / (len(left) * self._plan.settings.repeats)
-        return done, self._estimator.left_s(left)
+        if self._steps % (1 + len(self._tasks) // _CASES_A_STEP) == 0:
+            left = [(task.case, task.repeats_left) for task in self._tasks]
+            total = sum(max(self._plan.settings.repeats, len(case.samples) + count) for case, count in left)
+            self._last_outlook = 1 - sum(count for _, count in left) / max(1, total), self._estimator.left_s(left)
+        self._steps += 1
+        return self._last_outlook
 
     def _stop_worker(self) -> None:
         if self._worker:

@@ -3,6 +3,7 @@
 from genbench.report import stability
 from genbench.report.loader_overhead import COLD, WHY_CACHED
 from genbench.report.metrics import compute_metrics
+from genbench.report.precision import repeats_left
 from genbench.report.regret import outputs_of
 from genbench.report.schema import Case, Compilation, Fallback, Notice, Status
 from genbench.runner.batch_search import BatchSearch
@@ -51,12 +52,15 @@ class Task:
         if case.samples:
             # A resumed case goes on with the engine that it had come to.
             self.engines = [case.variant.engine]
+        else:
+            case.precision = settings.precision
         self._settings = settings
+        self._repeats_left = repeats_left(case, settings)
         self._target = target
 
     @property
     def repeats_left(self) -> int:
-        return self._settings.repeats - len(self.case.samples) if self.case.status in ("pending", "ok") else 0
+        return self._repeats_left if self.case.status in ("pending", "ok") else 0
 
     def job(self, batch_size: int | None = None, *, probe: bool = False) -> CaseJob:
         assignment = self.assignment.with_batch_size(batch_size) if batch_size else self.assignment
@@ -111,7 +115,7 @@ class Task:
         if self.search and self.search.best and not self.case.samples:
             reason += f" The search for the largest batch had got as far as {self.search.best}."
         if self.case.samples:
-            reason += f" {len(self.case.samples)} of {plural(self._settings.repeats, 'repeat')} had finished."
+            reason += f" {self._repeats_done} had finished."
         if failure.host_fault:
             message, remedy = (
                 "a disk, the network or the device failed, and not the case",
@@ -132,10 +136,15 @@ class Task:
     def note_early_end(self, cause: str) -> None:
         if self.case.status == "pending":
             self._set_status("pending", f"not run: {cause}. {_RESUME}")
-        elif self.repeats_left:
-            message = f"{cause} after {len(self.case.samples)} of {plural(self._settings.repeats, 'repeat')}"
+        elif self.repeats_left and len(self.case.samples) < self._settings.repeats:
+            message = f"{cause} after {self._repeats_done}"
             others = [warning for warning in self.case.warnings if warning.code != FEWER_REPEATS]
             self.case.warnings = [*others, Notice(code=FEWER_REPEATS, message=message, remedy=_RESUME)]
+
+    @property
+    def _repeats_done(self) -> str:
+        done, planned = len(self.case.samples), self._settings.repeats
+        return f"{done} of {plural(planned, 'repeat')}" if done < planned else plural(done, "repeat")
 
     def _warn_of_change(self, names: list[str]) -> None:
         message = f"repeats differed in {', '.join(names)}; `observed` holds the first's"
@@ -146,3 +155,4 @@ class Task:
     def _set_status(self, status: Status, reason: str | None) -> None:
         self.case.status, self.case.reason = status, reason
         self.case.metrics = compute_metrics(self.case)
+        self._repeats_left = repeats_left(self.case, self._settings)
