@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import genbench
 from genbench.analysis.comparison_text import comparison_text
+from genbench.analysis.page import comparison_page
 from genbench.analysis.tables import report_text
 from genbench.cli.main import main
 from genbench.report.codec import dump_report
@@ -125,8 +126,10 @@ def test_what_a_pass_has_not_shown_stands_by_the_answer():
     tied, released = noisy_case(new=32), noisy_case(new=32, quantization="int4")
     tied.quality.blind_to, released.quality.engine_regret_nats = ["restarted_positions"], None
     for case, phrase in ((tied, "would not show"), (released, "held only to the unquantized model")):
-        assert phrase in genbench.compare(machine(case)).rankings[0].fastest.caveats[0]
-        assert phrase in report_text(machine(case))
+        comparison = genbench.compare(machine(case))
+        assert comparison.rankings[0].fastest.caveats == ["weak output check"]
+        for shown in (report_text(machine(case)), comparison_text(comparison), comparison_page(comparison)):
+            assert phrase in shown and "weak pass" in shown
 
 
 def test_an_invalid_case_enters_no_ranking():
@@ -317,7 +320,7 @@ def test_a_short_output_and_a_resumed_run_are_marked():
     resumed = machine(noisy_case(new=32))
     resumed.resumed_at = [resumed.started_at]
     found = [genbench.compare(each).rankings[0].entries[0].caveats for each in (machine(noisy_case(new=31)), resumed)]
-    assert found == [["under 32 new tokens, the output check can miss a fault"], ["a resumed run"]]
+    assert found == [["weak output check"], ["a resumed run"]]
 
 
 def test_a_payback_that_rests_on_noise_is_warned_of():

@@ -40,6 +40,14 @@ def test_csv_and_json_lines_have_one_row_a_case_and_nothing_for_unknown(export):
     ]
 
 
+def test_a_row_says_what_its_cost_is_for_and_what_its_check_showed(export):
+    case = noisy_case(quantization="int4", regret=0.23)
+    case.quality.blind_to = ["restarted_positions"]
+    row = strict_json(export("jsonl", case, target="cuda", instance_type="p5.48xlarge").stdout)
+    assert (row["usd_per_hour"], row["price_share"], row["regret_nats"]) == (55.04, 1 / 8, 0.23)
+    assert row["blind_to"] == "restarted_positions" and "1 of 8 GPUs" in row["usd_per_million_tokens_source"]
+
+
 @pytest.mark.parametrize("name", ["=cmd|' /C calc'!A0", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1"])
 def test_a_formula_stays_text_in_csv(export, name):
     (row,) = csv.DictReader(io.StringIO(export("csv", noisy_case(name=name)).stdout))

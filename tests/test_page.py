@@ -204,7 +204,7 @@ def test_the_headline_is_of_all_cases_and_bars_of_one_unit_share_a_scale():
     page = Page(compare_reports([machine(*with_int4(), *with_int4(prompt=500, first=2))]))
     first, second = re.findall(r'class="lead">([^<]*)', page.html)[:2]
     assert first.startswith("Fastest: generate float32 int4") and "regret 0.230 nats" in first
-    assert second.startswith("Alone unquantized: generate float32, ")
+    assert second.startswith("The only unquantized case: generate float32, ")
     chart = page.html.partition('id="chart-rate"')[2].partition('id="chart-')[0]
     bars = re.findall(r'<b>([\d.]+)</b>.*?class="fill[^>]*width:([\d.]+)%', chart, re.DOTALL)
     scales = [float(width) / float(rate) for rate, width in bars]

@@ -165,7 +165,8 @@ def _foremost(groups: list[list[_Case]]) -> tuple[list[list[_Case]], list[list[_
         others.sort(key=lambda group: (group is not plain, group[0].entry.case not in stocks))
         turns += enumerate([fastest, *others])
     ordered = [group for _, group in sorted(turns, key=lambda turn: turn[0])]
-    return sorted(ordered[:MOST_SERIES], key=lambda group: group[0].entry.report), ordered[MOST_SERIES:]
+    kept = sorted(ordered[:MOST_SERIES], key=lambda group: (group[0].entry.report, -max(case.rate for case in group)))
+    return kept, ordered[MOST_SERIES:]
 
 
 def _strands(cases: list[_Case], x: str) -> list[list[_Case]]:

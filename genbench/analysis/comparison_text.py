@@ -20,6 +20,7 @@ def comparison_text(comparison: Comparison, width: int | None = None) -> str:
             lines += [answer.sentence, *(f"  note: {caveat}" for caveat in answer.lead.caveats)]
         lines += [f"  note: {gap}" for gap in standings.everyone.gaps]
         lines += ["", *_entries(standings.everyone, comparison, width)[:-1]]
+        lines += wording.check_notes(standings.everyone, comparison)
         for pair in standings.pairs:
             lines += ["", *_ratios(pair, comparison)]
     lines += _section("Without a ratio", [f"{each.title}: {each.reason}" for each in comparison.unpaired])
@@ -76,7 +77,7 @@ def _entries(ranking: Ranking, comparison: Comparison, width: int | None) -> lis
         yield from (wording.figure_words(entry, name) for name in figures)
         yield from [wording.billed_words(entry)] * billed
         yield f"{entry.devices.used}/{entry.devices.paid_for} {entry.devices.unit}"
-        yield entry.quality.verdict
+        yield wording.verdict_words(entry)
 
     labels = ["report"] * several + ["variant"]
     headings = [*labels, yardstick.heading(rate), *["regret\nnats"] * quantized, "on stock\nengine"]

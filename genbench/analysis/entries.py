@@ -79,6 +79,7 @@ class Contender:
             quality=self.case.quality,
             devices=device_use(self.case, self.report.environment),
             billed=billing(self.case, self.report.environment.price),
+            check_gaps=regret.caveats(self.case),
             no_regret=why_no_regret(self.case),
             stock=self.stock.case.id if self.stock else None,
             caveats=list(dict.fromkeys(self._caveats())),
@@ -96,7 +97,8 @@ class Contender:
         # An unchecked vocoder is the very form that the others are held to.
         if case.quality.verdict == "unchecked" and case.work.workload != "vocoder":
             yield "unchecked output"
-        yield from regret.caveats(case)
+        if regret.caveats(case):
+            yield "weak output check"
         if self.report.resumed_at:
             yield "a resumed run"
         if (length := observed.get("padded_prompt_tokens")) not in (None, vars(case.work).get("prompt_tokens")):

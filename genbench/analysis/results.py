@@ -60,6 +60,7 @@ class Entry(Side):
     quality: Quality
     devices: DeviceUse
     billed: Billing | None = Field(description="The accelerators that its cost is for; null if the whole machine.")
+    check_gaps: list[str] = Field(description="What its output check's pass has not shown.")
     no_regret: str | None = Field(description="For a quantized case, why what that cost is unknown; else null.")
     stock: str | None = Field(description="The id of the same variant's case on the stock engine, if that ran.")
     caveats: list[str]

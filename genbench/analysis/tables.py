@@ -123,6 +123,11 @@ def describe_price(environment: Environment) -> str | None:
     return f"${price.usd_per_hour:g} an hour{covered} ({price.source})."
 
 
+def describe_verdict(quality: Quality, gaps: Sequence[str]) -> str:
+    """`gaps` is what a pass has not shown."""
+    return f"weak {quality.verdict}" if gaps else quality.verdict
+
+
 def describe_quality(quality: Quality) -> str:
     if quality.verdict == "pass" and quality.loss:
         return f"pass: {_loss_words(quality.loss)}"
@@ -194,7 +199,7 @@ def _figure(case: Case, name: str) -> str:
     if name == _PADDED:
         return str(case.observed.get(name, "-"))
     if name == _CHECK:
-        return case.quality.verdict if case.samples else "-"
+        return describe_verdict(case.quality, regret.caveats(case)) if case.samples else "-"
     if name == _REGRET:
         return format_regret(case.quality.regret_nats)
     if name == "context_length":

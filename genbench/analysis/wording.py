@@ -6,7 +6,14 @@ from typing import NamedTuple
 from genbench.analysis.layout import format_figure, format_interval, format_regret
 from genbench.analysis.names import side_label, variant_label
 from genbench.analysis.results import Choice, Comparison, Entry, Gate, Lead, Ranking, Ratio, Side, Source, Standings
-from genbench.analysis.tables import BILLING_NOTE, REGRET_NOTE, describe_ceilings, describe_machine, describe_price
+from genbench.analysis.tables import (
+    BILLING_NOTE,
+    REGRET_NOTE,
+    describe_ceilings,
+    describe_machine,
+    describe_price,
+    describe_verdict,
+)
 from genbench.report.columns import COLUMNS
 from genbench.report.schema import Measured
 from genbench.report.yardsticks import yardstick_of
@@ -49,6 +56,19 @@ def regret_words(entries: Sequence[Entry]) -> str:
         return f"regret unknown: {quantized[0].no_regret}" if quantized else ""
     span = " to ".join(dict.fromkeys(map(format_regret, (regrets[0], regrets[-1]))))
     return f"regret {span} nats" + " where known" * (len(regrets) < len(quantized))
+
+
+def verdict_words(entry: Entry) -> str:
+    return describe_verdict(entry.quality, entry.check_gaps)
+
+
+def check_notes(ranking: Ranking, comparison: Comparison) -> list[str]:
+    """Why each weak pass is weak. Cases that share a reason share its line."""
+    gaps = [(gap, side_words(entry, comparison)) for entry in ranking.entries for gap in entry.check_gaps]
+    return [
+        f"weak pass: {group[0][0]} [{group[0][1] if len(group) == 1 else plural(len(group), 'case')}]"
+        for group in grouped(gaps, lambda each: each[0])
+    ]
 
 
 def billed_words(entry: Entry) -> str:
@@ -167,7 +187,7 @@ def _lead(
     superlative, quality, noun = words
     first = f"{side_words(lead.first, comparison)}, at {figure}{_beside(ranking.entry_of(lead.first))}"
     if lead.second is None or lead.over_second is None:
-        return f"Alone{scope}: {first}."
+        return f"{f'The only{scope} case' if scope else 'Alone'}: {first}."
     against = f"{ratio_words(lead.over_second)} the {noun} of {side_words(lead.second, comparison)}"
     if has_won(lead):
         return f"{superlative}{scope}: {first}: {against}."
