@@ -1,13 +1,17 @@
 """The CUDA target's logic, with the driver faked. tests/test_gpu.py has what needs a card."""
 
+import errno
 import os
+import socket
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from genbench.spec.errors import BadInput
+from genbench.runner.worker import Worker
+from genbench.spec.errors import BadInput, DeviceLost
 from genbench.targets.cuda import CudaTarget
 from support.fake_gpu import FakeCard, plug_in
 from support.running import run_cases, survey
@@ -64,6 +68,28 @@ def test_an_unusable_card_is_refused_with_the_remedy(monkeypatch, error, visible
         CudaTarget()
     for phrase in [*phrases, "--target cpu"]:
         assert phrase in str(refusal.value)
+
+
+def test_a_container_that_has_lost_its_gpu_is_told_how_to_get_it_back(monkeypatch):
+    library = plug_in(monkeypatch, [FIRST], start_error="No CUDA GPUs are available")
+    library.refused["nvmlInitWithFlags"] = pynvml.NVML_ERROR_UNKNOWN
+    with pytest.raises(DeviceLost, match=r"Unknown Error.*daemon-reload.*new container.*cgroupfs"):
+        CudaTarget()
+
+
+@pytest.mark.parametrize(("code", "is_lost"), [(errno.EPERM, True), (errno.EACCES, False), (errno.ENOENT, False)])
+def test_a_gpu_that_is_lost_in_mid_run_is_the_hosts_fault(monkeypatch, code, is_lost):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    plug_in(monkeypatch, [FIRST])
+    monkeypatch.setattr("genbench.targets.nvml.os", SimpleNamespace(**vars(os) | {"open": refuse}))
+    with socket.socket(socket.AF_UNIX) as channel:
+        worker = Worker(channel)
+        assert worker._failure(DeviceLost("before it opened the target")).host_fault
+        worker._target = CudaTarget()
+        failed = worker._failure(RuntimeError("CUDA error: unknown error"))
+    assert (failed.host_fault, "daemon-reload" in failed.reason) == (is_lost, is_lost)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float16"), ((8, 0), "bfloat16"), ((12, 0), "bfloat16")])
