@@ -25,8 +25,10 @@ AWS_PINS = (
     "libneuronxla==2.2.*",
 )
 SYSTEM_PINS = {"aws-neuronx-runtime-lib": "2.28.23.0", "aws-neuronx-collectives": "2.28.27.0"}
-# optimum.neuron comes first: on a host with no device, it sets the platform that torch_neuronx asks for.
+# A build has no device, so torch_neuronx must be told the platform.
 IMPORTS = """
+import os
+os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = "trn1"
 import optimum.neuron
 import torch_neuronx, neuronx_distributed, neuronxcc
 import optimum.neuron.models.inference.auto_models
@@ -59,6 +61,8 @@ def fit(requirements: str) -> list[str]:
     """AWS's packages are not on PyPI, so no lock made there can know their bounds."""
     lines = (line.partition("#")[0].strip() for line in requirements.splitlines())
     pins = {canonicalize_name(Requirement(line).name): line for line in lines if line}
+    if installed("protobuf"):  # The compiler's generated code needs the release that it came with.
+        pins.pop(canonicalize_name("protobuf"), None)
     for name, needed in demands((Requirement(pin).name for pin in AWS_PINS), skip=pins):
         pin = pins.get(canonicalize_name(needed.name))
         if pin and not needed.specifier.contains(pin.partition("==")[2], prereleases=True):

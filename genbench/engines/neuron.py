@@ -14,16 +14,17 @@ from genbench.models import neuron_fit
 from genbench.models.inspection import load_config
 from genbench.models.loading import LoadedModel
 from genbench.report.schema import Compilation, Notice, Observed
-from genbench.spec.artifact import MANIFEST, NEURON_CONFIG
+from genbench.spec.artifact import MANIFEST, MOST_PADDED, NEURON_CONFIG
 from genbench.spec.case import Work
-from genbench.spec.errors import ModelUnavailable, summarize
+from genbench.spec.errors import DeviceLost, summarize
 from genbench.spec.model import Assignment, Manifest
 from genbench.spec.plan import VariantRequest
 from genbench.targets.base import Target
 from genbench.targets.neuron import NeuronTarget
+from genbench.targets.neuron_system import DRIVER_REMEDY, driver_version
 
-_CORES_BUSY = ("Neuron Runtime could not be initialized", "NeuronCore(s) not available")
-_MUCH_PADDING = 1.5
+# The exception is the same whatever the cause. Only the runtime's log tells them apart.
+_NO_RUNTIME = ("Neuron Runtime could not be initialized", "NeuronCore(s) not available")
 
 
 class NeuronEngine(GenerateEngine):
@@ -60,11 +61,12 @@ class NeuronEngine(GenerateEngine):
         try:
             model = NeuronModelForCausalLM.from_pretrained(str(folder))
         except RuntimeError as error:
-            if not any(sign in str(error) for sign in _CORES_BUSY):
+            if not any(sign in str(error) for sign in _NO_RUNTIME):
                 raise
-            raise ModelUnavailable(
-                f"the Neuron runtime did not start ({summarize(error, 200)}). A core serves one process at a time: "
-                "stop the other (`neuron-ls` lists it), or choose free cores with NEURON_RT_VISIBLE_CORES."
+            raise DeviceLost(
+                f"the Neuron runtime did not start ({summarize(error, 200)}); --verbose shows its log. If `neuron-ls` "
+                "lists another process, stop that, or choose free cores with NEURON_RT_VISIBLE_CORES. If not, suspect "
+                f"the driver ({driver_version() or 'version unknown'}). {DRIVER_REMEDY}"
             ) from error
         # It takes sampling settings and penalties from config.json, which would change the work unseen.
         model.generation_config = GenerationConfig()
@@ -100,12 +102,12 @@ class NeuronEngine(GenerateEngine):
 
     def warnings(self) -> list[Notice]:
         config, warnings = self.model.neuron_config, []
-        if config.sequence_length > _MUCH_PADDING * (self._prompt_tokens + self._new_tokens):
+        if config.sequence_length > MOST_PADDED * (self._prompt_tokens + self._new_tokens):
             message = (
                 f"prefill and every decode step work over the compiled {config.sequence_length} positions, "
-                "far more than the case has, so both are slower than they need be"
+                "over a quarter more than the case has, so both are slower than they need be"
             )
-            remedy = "For its best speed, run it apart from longer cases, on a model compiled for its own length."
+            remedy = "For its best speed, run it from a checkpoint, with no --sequence-length or --inc-length."
             warnings.append(Notice(code="padded_length", message=message, remedy=remedy))
         if self._rows < config.batch_size:
             message = f"the batch is padded to the compiled {config.batch_size} rows, and takes as long as those"

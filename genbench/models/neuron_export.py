@@ -13,6 +13,7 @@ import torch
 
 from genbench.models.checkpoint import CONFIG, SMALL_FILES
 from genbench.models.inspection import load_config
+from genbench.models.plain_weights import weights_folder
 from genbench.models.random_weights import build_random
 from genbench.spec.artifact import MANIFEST, SHARDS, Artifact
 from genbench.spec.errors import ModelUnavailable
@@ -36,10 +37,12 @@ def export(assignment: Assignment, scratch: Path, announce: Callable[[str], None
     # A local folder keeps the library off the Hub. For random weights, it gets them only if they are needed.
     source = scratch / "source" if info.facts.random_weights else Path(info.source.folder or "")
     source.mkdir(exist_ok=True)
+    # First, so that a host too small for the weights finds out in a minute and not after the compile.
     if info.facts.random_weights and not artifact.has_weights:
-        # First, so that a host too small for them finds out in a minute and not after the compile.
         announce("drawing the weights")
         _save_random_weights(assignment, source)
+    elif not artifact.has_weights:
+        source = weights_folder(info.source)
     announce(artifact.describe())
     started = time.perf_counter()
     model = _compile(artifact, source, _config(assignment))
@@ -102,7 +105,11 @@ def _save_random_weights(assignment: Assignment, folder: Path) -> None:
 def _copy_tokenizer(source: str | None, folder: Path) -> None:
     """With it, the folder serves as a --model with no source at hand."""
     for path in Path(source).iterdir() if source else ():
-        if path.name.endswith(SMALL_FILES) and not path.name.endswith(".index.json") and path.name != CONFIG:
+        if (
+            path.name.endswith(SMALL_FILES)
+            and not path.name.endswith((".index.json", "adapter_config.json"))
+            and path.name != CONFIG
+        ):
             shutil.copyfile(path, folder / path.name)
 
 

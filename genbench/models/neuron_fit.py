@@ -16,6 +16,8 @@ from genbench.targets.neuron import NeuronTarget
 from genbench.targets.neuron_system import compiler_variables
 
 _WITHOUT_ROPE_SCALING = ("mixtral", "qwen3_moe", "smollm3")
+# Their embedding and head are split with no padding.
+_WITHOUT_PADDING = ("mixtral", "qwen3_moe")
 _COMPILE_AGAIN = "Name its source checkpoint as --model, and genbench compiles what is needed."
 
 
@@ -37,19 +39,14 @@ def settle(assignment: Assignment, asked: VariantRequest, work: TextWork, target
         raise Unsupported(f"--sequence-length {asked.sequence_length} exceeds the model's context length of {context}.")
     if asked.sequence_length and length > asked.sequence_length:
         raise Unsupported(f"its {length} tokens exceed --sequence-length {asked.sequence_length}. Raise that.")
-    if asked.cores and asked.cores not in target.core_counts():
-        raise Unsupported(
-            f"a model cannot be split over {plural(asked.cores, 'core')} here. "
-            f"Choose --cores from: {', '.join(map(str, target.core_counts()))}."
-        )
-    even_splits = [cores for cores in target.core_counts() if _splits_evenly(assignment.model.source.config, cores)]
+    cores = _cores(assignment.model.source.config, asked.cores, target.core_counts())
     libraries = {name: metadata.version(name) for name in ("torch", "transformers")}
     artifact = Artifact(
         root=str(cache_root() / "neuron"),
         name=assignment.model.facts.name,
         identity=assignment.model.identity,
         dtype=assignment.dtype,
-        cores=asked.cores or even_splits[-1],
+        cores=cores,
         batch_size=work.batch_size,
         sequence_length=asked.sequence_length or length,
         family=CHIP_KINDS[target.chips.kind].family,
@@ -124,13 +121,43 @@ def _settle_given(
     return assignment.with_batch_size(rows).model_copy(update={"dtype": given.dtype})
 
 
+def _cores(config: dict[str, Any], asked: int | None, counts: list[int]) -> int:
+    """By default, the most that need no padded heads."""
+    usable = [cores for cores in counts if not _obstacle_to_splitting(config, cores)]
+    if asked is None:
+        return max(cores for cores in usable if _splits_evenly(config, cores))
+    if asked not in usable:
+        why = _obstacle_to_splitting(config, asked) if asked in counts else "a model"
+        raise Unsupported(
+            f"{why} cannot be split over {plural(asked, 'core')} here. "
+            f"Choose --cores from: {', '.join(map(str, usable))}."
+        )
+    return asked
+
+
+def _obstacle_to_splitting(config: dict[str, Any], cores: int) -> str | None:
+    heads, kv_heads = _heads(config)
+    # The library would give each query head its own KV head. It pads those to a wrong size, after the compile.
+    if kv_heads != heads and kv_heads % cores and cores % kv_heads:
+        return f"the model's {kv_heads} KV heads"
+    for name in ("hidden_size", "vocab_size") if config.get("model_type") in _WITHOUT_PADDING else ():
+        if config.get(name, 0) % cores:
+            return f"the model's {name} of {config[name]}"
+    return None
+
+
 def _check_architecture(config: dict[str, Any], length: int) -> None:
     from optimum.neuron.models.auto_model import get_neuron_model_class
 
+    if config.get("model_type") in ("llama4", "llama4_text"):
+        raise Unsupported(
+            "optimum-neuron gives rotary positions to every layer of Llama 4, where each fourth has none "
+            "(no_rope_layers), and would run another model in its name."
+        )
     try:
         get_neuron_model_class(config.get("model_type"), "text-generation", "inference")
     except ValueError as error:
-        known = str(error).rpartition("types are: ")[2].translate(dict.fromkeys(b"[]'."))
+        known = str(error).rpartition("types are: ")[2].translate(dict.fromkeys(b"[]'.")).replace("llama4_text, ", "")
         raise Unsupported(
             f"optimum-neuron has no {config.get('model_type')} architecture. Use one of: {known}."
         ) from None
@@ -148,7 +175,7 @@ def _ignored_setting(config: dict[str, Any]) -> str | None:
     family = config.get("model_type")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     ignored = {
-        "attention_bias": config.get("attention_bias") and family not in ("qwen2", "llama4_text"),
+        "attention_bias": config.get("attention_bias") and family != "qwen2",
         "rope_scaling": rope.get("rope_type", rope.get("type", "default")) != "default"
         and family in _WITHOUT_ROPE_SCALING,
         "partial_rotary_factor": (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1,

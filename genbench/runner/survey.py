@@ -5,12 +5,13 @@ from pathlib import Path
 
 from genbench.models import quantization
 from genbench.models.integer_quantization import scheme_on
-from genbench.report.cost import NO_PRICE, find_price
+from genbench.report.cost import NO_PRICE, planned_price
 from genbench.report.schema import Case, Environment, Notice, Status
+from genbench.report.utilization import arithmetic_of
 from genbench.report.yardsticks import yardstick_of
 from genbench.runner.detection import detect
 from genbench.runner.protocol import CeilingJob, Event, Phase, Runnable, Surveyed
-from genbench.spec.artifact import Artifact
+from genbench.spec.artifact import MOST_PADDED, Artifact
 from genbench.spec.base import grouped
 from genbench.spec.case import ModelFacts, Variant
 from genbench.spec.errors import BadInput, DoesNotFit, ModelUnavailable, Unsupported
@@ -68,8 +69,7 @@ class Survey:
 
     def _environment(self, variants: list[Variant]) -> Environment:
         environment, settings = self._detected.environment, self._plan.settings
-        in_suite = (self._target.name, settings.price_per_hour) in settings.target_prices.items()
-        environment.price = find_price(settings.price_per_hour, environment.instance_type, in_suite=in_suite)
+        environment.price = planned_price(settings, environment)
         environment.ceilings = self._target.datasheet_ceilings(variants)
         reasons = {
             "price": None if environment.price else NO_PRICE,
@@ -81,7 +81,7 @@ class Survey:
 
     def _why_no_ceilings(self) -> str | None:
         if self._plan.settings.no_ceilings:
-            return "--no-ceilings was given"
+            return "they were turned off (no-ceilings)"
         if all(case.work.workload == "vocoder" for case in self._plan.cases):
             return "no metric of a vocoder is a share of one"
         return None if self._target.runs_torch else "this device runs compiled models alone"
@@ -91,23 +91,31 @@ class Survey:
             return variant.threads if self._target.computes_on_threads else None
 
         return [
-            CeilingJob(target=self._target.name, threads=threads(each[0]), dtypes=sorted({v.dtype for v in each}))
+            CeilingJob(
+                target=self._target.name,
+                threads=threads(each[0]),
+                dtypes=sorted({arithmetic_of(v) or v.dtype for v in each}),
+            )
             for each in grouped(variants, threads)
         ]
 
     def _share_artifacts(self) -> None:
-        """Cases that differ in length alone share one compile, as long as the longest, unless its length was given."""
-        groups: dict[Path, list[tuple[Assignment, Artifact]]] = {}
+        """Cases of nearly one length share the longest's compile, as do all those of an --inc-length sweep."""
+        groups: dict[tuple[Path, int | None], list[tuple[Assignment, Artifact]]] = {}
         for planned in self._plan.cases:
             assignment = self._assignments.get(planned.id)
             if assignment and assignment.artifact and planned.variant.sequence_length is None:
                 lengthless = assignment.artifact.model_copy(update={"sequence_length": 0})
-                groups.setdefault(lengthless.folder, []).append((assignment, assignment.artifact))
-        for group in groups.values():
-            # It fits: a case that does not has no assignment, and the rest of the shape is the same for all.
-            longest = max((artifact for _, artifact in group), key=lambda artifact: artifact.sequence_length)
-            for assignment, _ in group:
-                assignment.artifact = longest
+                groups.setdefault((lengthless.folder, planned.max_length), []).append((assignment, assignment.artifact))
+        for (_, max_length), group in groups.items():
+            shared = None
+            for assignment, own in sorted(group, key=lambda pair: -pair[1].sequence_length):
+                if shared is None or (
+                    max_length is None and shared.sequence_length > MOST_PADDED * own.sequence_length
+                ):
+                    shared = own
+                # It fits: a case that does not has no assignment, and the rest of the shape is the same for all.
+                assignment.artifact = shared
 
     def _resolve(self, planned: PlannedCase) -> Case:
         workload = workload_class(planned.work.workload)

@@ -10,7 +10,7 @@ class ModelUnavailable(BadInput):
 
 
 class DeviceLost(BadInput):
-    """The host took the device away. No fault of the case's, so `resume` runs it again."""
+    """The host keeps the device from this process. No fault of the case's, so `resume` runs it again."""
 
 
 class CannotStart(Exception):

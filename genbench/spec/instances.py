@@ -15,7 +15,7 @@ class ChipKind(NamedTuple):
 
 
 # By the driver's name for each. Both run the same compiled code.
-CHIP_KINDS = {"Inferentia2": ChipKind("inf2", (1, 2, 4, 8, 24)), "Trainium1": ChipKind("trn1", (1, 2, 8, 16, 32))}
+CHIP_KINDS = {"Inferentia2": ChipKind("inf2", (1, 2, 4, 8, 12, 24)), "Trainium1": ChipKind("trn1", (1, 2, 8, 16, 32))}
 COMPILER_TARGET = "trn1"
 
 # The kind of chip, and how many.

@@ -2,9 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 from genbench.spec.artifact import COMPILER_VARIABLES
@@ -12,6 +10,13 @@ from genbench.spec.errors import BadInput
 from genbench.spec.instances import CHIP_KINDS, COMPILER_TARGET, CORES_PER_CHIP, INSTANCES
 from genbench.targets import presence
 from genbench.targets.cgroup import read_system_file
+
+# From this release on, the driver refuses to start a runtime before that one.
+_STRICT_DRIVER, _ITS_LEAST_RUNTIME = (2, 29), (2, 33)
+DRIVER_REMEDY = (
+    "Use an AMI of Neuron SDK 2.26.1 to 2.30 (the last is of May 2026), or install aws-neuronx-dkms 2.28.0.0 on the "
+    "host and reboot."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ def find_chips() -> Chips:
             "container each chip: `docker run --device /dev/neuron0`. `genbench neuron-compile` needs no device. "
             + presence.CPU_INSTEAD
         )
+    # First, since later drivers have moved what is read below.
+    _check_driver()
     kind, cores = "", list[tuple[str, Path]]()
     for node in nodes:
         if not os.access(node, os.R_OK | os.W_OK):
@@ -53,8 +60,8 @@ def find_chips() -> Chips:
         found = sorted(folder.glob("neuron_core[0-9]*"), key=presence.node_number)
         if not (kind and found):
             raise BadInput(
-                f"sysfs does not describe /dev/{node.name}. Upgrade the host's Neuron driver (aws-neuronx-dkms), "
-                "and keep each device's own name inside a container."
+                f"sysfs does not describe /dev/{node.name} as genbench expects. Keep each device's own name inside a "
+                f"container. If it has that, the driver is too old or too new. {DRIVER_REMEDY}"
             )
         if kind not in CHIP_KINDS:
             raise BadInput(
@@ -67,15 +74,11 @@ def find_chips() -> Chips:
 
 
 def prepare_imports() -> None:
-    # AWS's docs advise `inf2` here, on which exporting fails.
-    if os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE", COMPILER_TARGET) != COMPILER_TARGET:
-        os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = COMPILER_TARGET
+    # Without it, a host that has the driver is taken for a Neuron instance. With `inf2`, exporting fails.
+    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = COMPILER_TARGET
     # The runtime reads 0 as all cores, and optimum-neuron as none.
     if os.environ.get("NEURON_RT_NUM_CORES") == "0":
         del os.environ["NEURON_RT_NUM_CORES"]
-    # With no device, AWS's packages import only after this has named a target. Opening the target reports a failure.
-    with suppress(Exception):
-        import_module("optimum.neuron")
 
 
 def compiler_variables() -> dict[str, str]:
@@ -85,6 +88,21 @@ def compiler_variables() -> dict[str, str]:
 
 def driver_version() -> str | None:
     return read_system_file(presence.ROOT / "sys/module/neuron/version") or None
+
+
+def _check_driver() -> None:
+    """Or the runtime would fail to start only after hours of compiling."""
+    driver = driver_version() or ""
+    libraries = (presence.ROOT / "opt/aws/neuron/lib").glob("libnrt.so.*.*")
+    runtime = max((path.name.removeprefix("libnrt.so.") for path in libraries), key=_release, default=None)
+    if runtime and _release(driver) >= _STRICT_DRIVER and _release(runtime) < _ITS_LEAST_RUNTIME:
+        raise BadInput(
+            f"the host's Neuron driver, {driver}, refuses to start the Neuron runtime here, {runtime}. {DRIVER_REMEDY}"
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)))
 
 
 def _visible_range(count: int) -> slice:

@@ -11,12 +11,12 @@ from support.running import ONCE, assert_refused, genbench, strict_json
 
 pytestmark = pytest.mark.neuron
 
-TINY = "--model shape:2x4x64 --prompt-tokens 8,16 --new-tokens 4"
+TINY = "--model shape:2x4x64 --prompt-tokens 12,16 --new-tokens 4"
 
 
 def test_a_hub_model_from_download_to_report(llama, hub, tmp_path):
     hub.publish("owner/tiny", llama)
-    lengths = "--prompt-tokens 8,16 --new-tokens 4 --repeats 2"
+    lengths = "--prompt-tokens 12,16 --new-tokens 4 --repeats 2"
     done = genbench(f"suite quick --model owner/tiny {lengths} --output {tmp_path}/r.json", env=hub.env)
     assert done.returncode == 0, done.stderr
     jsonschema.validate(strict_json((tmp_path / "r.json").read_text()), strict_json(genbench("schema").stdout))
@@ -45,12 +45,14 @@ def test_a_hub_model_from_download_to_report(llama, hub, tmp_path):
     exported = strict_json(genbench(f"export {tmp_path}/r.json --format optimum-neuron").stdout)
     assert (exported["neuron_config"]["tp_degree"], [row["input_length"] for row in exported["results"]]) == (
         2,
-        [8, 16],
+        [12, 16],
     )
 
 
 def test_a_machine_with_no_device_compiles_what_the_instance_then_finds(inf2, tmp_path):
     (tmp_path / "suite.yaml").write_text("runs: {model: 'shape:2x4x64', batch_size: [1, 2], new_tokens: 2}")
+    # It has the driver, as any instance has that starts from a Neuron AMI.
+    fake_inf2.make_machine(inf2, instance="r7i.4xlarge")
     (inf2 / "dev/neuron0").unlink()
     assert_refused(genbench(f"suite {tmp_path}/suite.yaml --target neuron"), "--device /dev/neuron0", "--target cpu")
     planned = genbench(f"neuron-compile {tmp_path}/suite.yaml --dry-run --instance-type inf2.24xlarge")
@@ -78,7 +80,7 @@ def test_a_killed_compile_costs_its_cases_names_the_command_and_leaves_nothing(t
     ("message", "status", "phrase"),
     [
         ("Could not load the model status=4 message=Allocation Failure", "oom", "smaller batch"),
-        ("The PyTorch Neuron Runtime could not be initialized.", "error", "NEURON_RT_VISIBLE_CORES"),
+        ("Neuron Runtime could not be initialized.", "error", "VISIBLE_CORES. If not, suspect the driver (2.24.7.0)"),
     ],
 )
 def test_a_model_that_does_not_load(message, status, phrase):

@@ -42,7 +42,11 @@ def test_an_input_length_sweep_shares_one_compile_and_shows_its_padding(llama):
     assert [case.output_token_ids for case in neuron] == [case.output_token_ids for case in cpu]
     assert compiles() == [[[1, 32], [1, 1]]]
     assert {(case.variant.sequence_length, case.observed["padded_prompt_tokens"]) for case in neuron} == {(32, 32)}
-    assert [[warning.code for warning in case.warnings] for case in neuron] == [["padded_length"], [], []]
+    assert [[warning.code for warning in case.warnings] for case in neuron] == [
+        ["padded_length"],
+        ["padded_length"],
+        [],
+    ]
     assert neuron[0].observed["decode_attention_length"] == 32
     assert neuron[0].metrics["compile_s"].cache == "cold" and "reused" in neuron[1].metrics["compile_s"].reason
 

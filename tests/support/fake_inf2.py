@@ -18,10 +18,11 @@ SYSFS = "sys/devices/virtual/neuron_device"
 _AWS_ONLY = ("libneuronxla", "neuronx_distributed", "neuronxcc", "torch_neuronx", "torch_xla")
 
 
-def make_machine(root, *, chips=(0,), kind="Inferentia2", instance="inf2.xlarge", on_host=None):
+def make_machine(root, *, chips=(0,), kind="Inferentia2", instance="inf2.xlarge", on_host=None, driver="2.24.7.0"):
     """`chips` are in /dev. sysfs lists those `on_host`, as it does in a container."""
     files = {f"dev/neuron{chip}": "" for chip in chips}
-    files |= {"sys/devices/virtual/dmi/id/sys_vendor": "Amazon EC2", "sys/module/neuron/version": "2.24.7.0"}
+    files |= {"sys/devices/virtual/dmi/id/sys_vendor": "Amazon EC2", "sys/module/neuron/version": driver}
+    files["opt/aws/neuron/lib/libnrt.so.2.28.23.0"] = files["opt/aws/neuron/lib/libnrt.so.1"] = ""
     files["sys/devices/virtual/dmi/id/product_name"] = instance
     for chip in on_host or chips:
         files[f"{SYSFS}/neuron{chip}/info/architecture/device_name"] = kind
@@ -87,6 +88,8 @@ class _AwsPackages(MetaPathFinder, Loader):
             assert os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") == "trn1", "no device, and no target named"
         if module.__name__ == "neuronxcc":
             module.__version__ = COMPILER_VERSION
+        if module.__name__ == "neuronx_distributed.parallel_layers.pad":
+            module.get_number_of_extra_heads = lambda heads, cores: -heads % cores
         if module.__name__ == "libneuronxla.neuron_cc_cache":
             module.CacheUrl = MagicMock()
         if module.__name__ == "neuronx_distributed.trace.model_builder":
@@ -109,7 +112,7 @@ class _DeviceFiles(MetaPathFinder):
             run(module)
             module.SYSFS_NEURON_BASE = machine() / SYSFS
             module.get_neuron_devices_count = lambda: len(list(machine().glob("dev/neuron*")))
-            module.get_neuron_major = lambda: 245 if module.get_neuron_devices_count() else -1
+            module.get_neuron_major = lambda: 245 if (machine() / "sys/module/neuron/version").exists() else -1
             module.get_instance_name = lambda: (machine() / "sys/devices/virtual/dmi/id/product_name").read_text()
 
         spec.loader.exec_module = run_and_redirect
