@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from click.testing import CliRunner
+from huggingface_hub import HfApi, ModelInfo
 
 from genbench.cli.main import main
 from genbench.launch.fleet.shipment import take_packed
@@ -48,7 +49,8 @@ def test_a_job_for_each_target(monkeypatch):
     assert list(found) == ["cuda", "neuron", "cpu"]
     for target, device in (("cuda", "nvidia.com/gpu"), ("neuron", "aws.amazon.com/neuron"), ("cpu", None)):
         pod, asked = found[target], {"cpu": "3", "memory": "12Gi"} | ({device: "1"} if device else {})
-        assert pod["resources"] == {"requests": asked, "limits": asked}
+        assert pod["resources"]["limits"] == asked and pod["resources"]["requests"].items() > asked.items()
+        assert not {"runtimeClassName", "schedulerName"} & pod.keys()
         assert [each["key"] for each in pod.get("tolerations", [])] == ([device] if device else [])
         assert pod["image"] == f"genbench:{target}"
         assert pod["args"] == ["suite", "standard", "--repeats", "5", "--no-check", "--target", target]
@@ -98,7 +100,7 @@ def test_image_names(given, image):
 
 
 def test_a_type_of_unknown_size_is_not_passed_off_as_whole():
-    arguments = "quick --instance-type cpu=n2-standard-64,c7i.16xlarge"
+    arguments = "offline --instance-type cpu=n2-standard-64,c7i.16xlarge"
     assert render(arguments).stderr.count("does not know the size") == 1
     assert "warning" not in render(f"{arguments} --cpus n2-standard-64=63").stderr
 
@@ -108,6 +110,47 @@ def test_a_machines_own_options():
     assert ["example.com/pool" in pod["nodeSelector"] for pod in found.values()] == [True, False]
     assert found["cuda"]["args"][-4:] == ["--name", "$$(A)", "--target", "cuda"]
     assert found["cpu"]["args"][-2:] == ["--price-per-hour", "2"]
+
+
+def test_a_runtime_class_and_a_scheduler_go_to_the_machines_named():
+    found = pods("offline --target cuda,neuron --runtime-class cuda=nvidia --scheduler-name neuron=my-scheduler")
+    named = [(pod.get("runtimeClassName"), pod.get("schedulerName")) for pod in found.values()]
+    assert named == [("nvidia", None), (None, "my-scheduler")]
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """The Hub's listing of each model, since no test holds gigabytes to publish."""
+    files = {"config.json": 1, "a.safetensors": 3 * 2**30, "b.safetensors": 2**30, "pytorch_model.bin": 4 * 2**30}
+
+    def model_info(self, name, **_):
+        sizes = {"adapter_model.safetensors": 1} if name == "owner/adapter" else files
+        return ModelInfo(id=name, siblings=[{"rfilename": file, "size": size} for file, size in sizes.items()])
+
+    monkeypatch.setattr(HfApi, "model_info", model_info)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gib"),
+    [
+        ("--target cpu --model shape:llama-3.1-8b", 4),
+        ("--target cuda --model owner/a --model owner/b --batch-size 1,2", 12 + 2 * 4),
+        ("--target cuda --model owner/a --random-weights", 12),
+        ("--target cuda --model owner/a --cache-claim models", 12),
+        ("--target cuda --model owner/adapter", 12 + 16),
+        ("--target neuron --model owner/a --cores 1,2 --batch-size 1,2", 30 + 3 * 4),
+        ("--target neuron --model shape:llama-3.1-8b", 30 + 2 * 15),
+    ],
+)
+def test_a_job_asks_for_the_disk_that_it_needs_and_is_not_held_to_that(listed, arguments, gib):
+    (pod,) = pods(f"quick {arguments}").values()
+    assert pod["resources"]["requests"]["ephemeral-storage"] == f"{gib}Gi"
+    assert "ephemeral-storage" not in pod["resources"]["limits"]
+
+
+def test_a_size_that_the_hub_does_not_give_is_said_to_be_a_guess():
+    assert render("quick --target cpu,cuda --model owner/a").stderr.count("size of owner/a is unknown") == 1
+    assert "warning" not in render("quick --target cpu --model owner/a --disk 9g").stderr
 
 
 def write_suite(words):
@@ -156,6 +199,7 @@ def test_a_folder_on_a_claim_is_taken_on_trust():
         ("quick --target cpu --image 'a b'", "no image's name"),
         ("quick --target cpu --hf-secret hf_secret", "never the token"),
         ("quick --target cpu --env HF_TOKEN=hf_secret", "--hf-secret"),
+        ("quick --target cpu --runtime-class 'a b'", "--runtime-class"),
         ("quick --target cpu --namespace Mine", "lower-case"),
         ("quick --target cpu,cuda --price-per-hour 1", "one machine's"),
         ("quick --instance-type g5.xlarge,p5.48xlarge --price-per-hour cuda=1", "one machine's"),
@@ -191,6 +235,16 @@ def test_rendering_needs_neither_the_extra_nor_torch_and_running_names_the_extra
         ({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "no GPU"}, None, "ended", "no GPU"),
         ({"phase": "Failed"}, {"terminated": {"exitCode": 128, "message": "no runtime"}}, "ended", "no runtime"),
         ({"phase": "Failed"}, {"terminated": {"exitCode": 1, "reason": "OOMKilled"}}, "ended", None),
+        (
+            {
+                "conditions": [
+                    {"type": "PodScheduled", "status": "False", "message": "1 Insufficient ephemeral-storage"}
+                ]
+            },
+            None,
+            "unscheduled",
+            "a larger disk",
+        ),
         ({"phase": "Pending"}, {"waiting": {"reason": "ContainerCreating"}}, "starting", None),
         ({"phase": "Pending"}, {"waiting": {"reason": "InvalidImageName"}}, "starting", "cannot be pulled"),
         (

@@ -230,7 +230,7 @@ def test_a_pod_that_is_ended_from_outside_leaves_its_finished_cases(user):
 
 
 def test_a_drained_run_saves_its_report_and_resume_finishes_it(user):
-    work = f"--model shape:2x2x64 --engine eager --prompt-tokens 8 --new-tokens 2,800 {ONCE}"
+    work = f"--model shape:2x2x64 --engine eager --prompt-tokens 8 --new-tokens 2 --new-tokens 800 {ONCE}"
     user.start(f"run offline --target cpu {work}")
     (pod := user.pod("cpu")).run(user.folder)
     user.hears("case 2/2")

@@ -180,8 +180,9 @@ def test_the_token_goes_by_name(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     done = dry_run("-e HF_TOKEN -e A=b -e NOT_SET_ANYWHERE")
     assert values(done, "-e") == ["HF_TOKEN", "A=b"]
-    assert "hf_secret" not in done.output + repr(container())
-    assert container().config()["environment"] == {"HF_TOKEN": "hf_secret"}
+    with_token = container(gets_token=True)
+    assert "hf_secret" not in done.output + repr(with_token)
+    assert with_token.config()["environment"] == {"HF_TOKEN": "hf_secret"}
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ def test_the_dry_run_line_makes_the_same_container_and_shows_no_token(tmp_path):
         f'grep " /prompt.txt " /proc/mounts | grep -c " ro,"; cd /sys/fs/cgroup; cat {limits} 2>/dev/null; true'
     )
     core = min(os.sched_getaffinity(0))
-    options = f"-v prompt.txt:/prompt.txt:ro -e 'GREETING=a b' --user 4321 --cpus 0.5 --cpuset-cpus {core} --memory 64m"
+    options = "-v prompt.txt:/prompt.txt:ro -e HF_TOKEN -e 'GREETING=a b' --user 4321"
+    options += f" --cpus 0.5 --cpuset-cpus {core} --memory 64m"
     token = {"HF_TOKEN": SECRET}
 
     line = run(f"--dry-run {options} sh '{script}'", env=token)

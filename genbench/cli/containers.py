@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from genbench.cli.fleet import results_folder, run_members, say, warn
+from genbench.plan.files import is_mounted_elsewhere
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import TARGETS
 
@@ -57,7 +58,7 @@ def build(target: str, image: str | None, source: Path | None, engine: str | Non
 @click.option("--results", metavar="FOLDER", help="Where the reports go.  [default: results]")
 @click.option("--cache", metavar="PLACE", default="genbench-cache", show_default=True, help="A volume or a ./folder.")
 @click.option("-v", "--volume", "volumes", metavar="PATH:INSIDE[:ro]", multiple=True, help="Mount a file or folder.")
-@click.option("-e", "--env", "variables", metavar="NAME[=VALUE]", multiple=True, help="HF_TOKEN is always forwarded.")
+@click.option("-e", "--env", "variables", metavar="NAME[=VALUE]", multiple=True, help="Set or forward a variable.")
 @click.option("--cpus", type=click.FloatRange(0.01, 100_000), metavar="N", help="A limit on CPU time, in cores.")
 @click.option("--cpuset-cpus", metavar="LIST", help="The cores to run on, such as 0-7.")
 @click.option("--memory", metavar="SIZE", help="A limit on host memory, such as 16g, with no swap.")
@@ -69,7 +70,10 @@ def run(hosts: tuple[str, ...], dry_run: bool, memory: str | None, **flags: Any)
     """Run genbench in an image, with this host's devices, and exit with its exit code.
 
     These options come first. ARGUMENTS are genbench's own, and the default is `suite quick`.
+
+    An exported HF_TOKEN goes to a run that names a Hub model, and never over plain tcp://.
     """
+    from genbench.cli.token_needs import with_local_token
     from genbench.launch import running
     from genbench.launch.container import Limits
     from genbench.launch.engine import NoEngine, connect
@@ -82,6 +86,7 @@ def run(hosts: tuple[str, ...], dry_run: bool, memory: str | None, **flags: Any)
     if hosts:
         _run_on_hosts(hosts, request, dry_run=dry_run)
         return
+    request = with_local_token(request)
     if dry_run:
         found = None
         try:
@@ -97,9 +102,12 @@ def run(hosts: tuple[str, ...], dry_run: bool, memory: str | None, **flags: Any)
 
 def _run_on_hosts(texts: tuple[str, ...], request: "Request", *, dry_run: bool) -> None:
     from genbench.cli.shipping import refuse_shared_price, ship_arguments
+    from genbench.cli.token_needs import token_need
     from genbench.launch import mounts
+    from genbench.launch.engine import find_endpoint
     from genbench.launch.fleet.host_member import HostMember
     from genbench.launch.fleet.hosts import dry_run_line, named_target, read_hosts
+    from genbench.launch.request import with_token
 
     hosts = read_hosts(texts)
     inside = [mounts.CACHE, *(mounts.user_mount(text, remote=True).inside for text in request.volumes)]
@@ -108,11 +116,14 @@ def _run_on_hosts(texts: tuple[str, ...], request: "Request", *, dry_run: bool) 
     refuse_shared_price(shipment.plan, targets)
     if request.devices is not None and set(targets) == {"cpu"}:
         raise BadInput("--devices has no use with the CPU image. Drop it.")
+    # For every host, before any is contacted.
+    need = token_need(request, shipment.plan, inside, lambda path: None if is_mounted_elsewhere(path) else Path(path))
+    requests = {host: with_token(request, need, find_endpoint(host.url), warn) for host in hosts}
     if dry_run:
-        click.echo("\n".join([dry_run_line(host, request, shipment, say, warn) for host in hosts]))
+        click.echo("\n".join([dry_run_line(host, requests[host], shipment, say, warn) for host in hosts]))
         return
     writes_there = shipment.expects_report and request.command != "resume"
     folder = results_folder(request.results or "results") if writes_there else Path()
     engines: dict[str, str] = {}
-    members = [HostMember(host, request, shipment, folder, say, engines) for host in hosts]
+    members = [HostMember(host, requests[host], shipment, folder, say, engines) for host in hosts]
     run_members(members, "Stopping the containers. They save the cases that have finished.")

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from genbench.cli.completion import complete_suite
-from genbench.cli.flags import Command, run_flags
+from genbench.cli.flags import Command, read_flags, run_flags
 from genbench.cli.fleet import output_flag, results_folder, run_members, say, warn
 from genbench.plan import values
+from genbench.plan.files import is_mounted_elsewhere, mounted_elsewhere
 from genbench.spec.errors import BadInput
+from genbench.spec.plan import Plan
 
 if TYPE_CHECKING:
     from genbench.launch.kube.jobs import Manifest, Setting
@@ -42,10 +44,12 @@ _job_flags = _with(
     click.option("--hf-secret", metavar="NAME[:KEY]", help="The Secret with the Hub token.  [default KEY: HF_TOKEN]"),
     _many("--cpus", "cpus", "[MACHINE=]N", "[default: the instance's vCPUs less one, else 3]"),
     _many("--memory", "memory", "[MACHINE=]SIZE", "[default: three quarters of the instance's, else 12Gi]"),
-    _many("--disk", "disk", "[MACHINE=]SIZE", "Room on the node for the models.  [default: none is reserved]"),
+    _many("--disk", "disk", "[MACHINE=]SIZE", "Room on the node.  [default: what the image and models need]"),
     _many("--devices", "devices", "[MACHINE=]N", "GPUs or Neuron chips.  [default: 1, or all of an instance's chips]"),
     _many("--node-selector", "node_selectors", "[MACHINE:]KEY=VALUE", "A label that the node must have."),
     _many("--tolerate", "tolerated", "KEY", "A taint to tolerate, beside the device's."),
+    _many("--runtime-class", "runtime_classes", "[MACHINE=]NAME", "The pod's runtimeClassName, such as cuda=nvidia."),
+    _many("--scheduler-name", "schedulers", "[MACHINE=]NAME", "The pod's schedulerName, such as neuron=my-scheduler."),
     _many("--cache-claim", "cache_claims", "[MACHINE=]NAME", "A PersistentVolumeClaim to mount at /cache."),
     _many("--price-per-hour", "prices", "[MACHINE=]USD", "[default: AWS's for the node's instance type]"),
     _many("--env", "variables", "NAME=VALUE", "A variable for every pod."),
@@ -125,9 +129,11 @@ def follow(run_id: str, **flags: Any) -> None:
 
 def _jobs(flags: dict[str, Any]) -> Callable[[str], list["Manifest"]]:
     """The Jobs, given a run's id."""
-    from dataclasses import fields
+    from dataclasses import fields, replace
 
     from genbench.cli.shipping import refuse_shared_price, ship_plan
+    from genbench.launch.hub_token import Need, mirror_exposure, need_of
+    from genbench.launch.kube.disk import estimate_disks
     from genbench.launch.kube.jobs import jobs_for
     from genbench.launch.kube.machines import Wishes, choose_machines
     from genbench.launch.mounts import CACHE
@@ -137,21 +143,36 @@ def _jobs(flags: dict[str, Any]) -> Callable[[str], list["Manifest"]]:
     remedy = f"Name a Hub id or a shape, or put it on a --cache-claim and name it under {CACHE}."
     shipment = ship_plan("suite", flags["suite"], flags, mounts, remedy)
     refuse_shared_price(shipment.plan, [machine.target for machine in machines if machine.price_per_hour is None])
-    setting = _setting(flags)
+    setting, plan = _setting(flags), shipment.plan or _plan_without_prompts(flags, mounts)
+    if need_of(plan) is Need.NO:
+        setting = replace(setting, hub_secret=None)
+    if setting.hub_secret and (exposure := mirror_exposure(setting.variables.get("HF_ENDPOINT"))):
+        raise BadInput(f"the Hub token cannot be sent: {exposure}, or drop --hf-secret.")
+    estimate_disks(machines, plan, warn)
     return lambda run_id: jobs_for(machines, shipment, setting, run_id)
 
 
+def _plan_without_prompts(flags: dict[str, Any], mounts: list[str]) -> Plan | None:
+    """For inputs that lie on a claim. None if the suite does."""
+    from genbench.plan.suites import load_suite
+
+    with mounted_elsewhere(mounts):
+        if is_mounted_elsewhere(flags["suite"]):
+            return None
+        return load_suite(flags["suite"]).plan(read_flags(flags | {"prompt_file": None, "chat": None}))
+
+
 def _setting(flags: dict[str, Any]) -> "Setting":
+    from genbench.launch.hub_token import TOKEN, TOKEN_VARIABLES
     from genbench.launch.kube.jobs import Setting
     from genbench.launch.kube.machines import label_key, object_name
-    from genbench.launch.request import TOKEN_VARIABLES
 
     secret = None
     if flags["hf_secret"] is not None:
         name, _, key = flags["hf_secret"].partition(":")
         if name.startswith("hf_") or not re.fullmatch(r"[\w.-]*", key, re.ASCII):
             raise BadInput("--hf-secret takes a Secret's name, as NAME or NAME:KEY, and never the token itself.")
-        secret = values.for_flag("--hf-secret", name, object_name), key or "HF_TOKEN"
+        secret = values.for_flag("--hf-secret", name, object_name), key or TOKEN
     variables = {}
     for text in flags["variables"]:
         if not (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL)):

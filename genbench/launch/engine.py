@@ -7,17 +7,44 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from urllib.request import getproxies, proxy_bypass
 
 from docker.api.client import APIClient
-from docker.client import DockerClient
+from docker.context.api import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
+from docker.tls import TLSConfig
+from docker.utils.utils import kwargs_from_env
 
+from genbench.launch.hub_token import is_loopback
 from genbench.launch.ssh import Tunnel
 from genbench.spec.errors import BadInput, CannotStart, summarize
+
+_SOCKETS = ("unix://", "http+unix://")
+_NOT_PORTS = (*_SOCKETS, "ssh://")
 
 
 class NoEngine(BadInput):
     """Nothing answers, or this user may not ask."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    tls: TLSConfig | None = None
+
+    @property
+    def is_socket(self) -> bool:
+        return self.url.startswith(_SOCKETS)
+
+    def exposure(self) -> str | None:
+        """Why others could read what is sent to it, with the remedy."""
+        if self.url.startswith(_NOT_PORTS) or (self.tls and self.tls.verify and not self.url.startswith("http://")):
+            return None
+        address = self.url.rpartition("://")[2].rstrip("/")
+        if is_loopback(f"//{address}"):
+            proxied = {"http", "all"} & getproxies().keys() and not proxy_bypass(address)
+            return f"{self.url} would be reached through an HTTP proxy. Add its host to NO_PROXY" if proxied else None
+        return f"{self.url} is not encrypted and verified. Reach it by ssh://, or by TLS with DOCKER_TLS_VERIFY=1"
 
 
 @dataclass(frozen=True)
@@ -54,21 +81,32 @@ class Engine:
         return Image(f"sha256:{found['Id'].removeprefix('sha256:')}", variables.get("GENBENCH_TARGET"))
 
 
-def connect(url: str | None = None) -> Engine:
-    """By default, the engine that the `docker` command would use."""
-    place = url or os.environ.get("DOCKER_HOST", "")
-    tunnel = Tunnel(place) if place.startswith("ssh://") else None
-    variables = os.environ | {"DOCKER_HOST": tunnel.url if tunnel else place}
-    if variables["DOCKER_HOST"].startswith("unix://"):
-        variables = {"DOCKER_HOST": variables["DOCKER_HOST"]}  # TLS settings are for a port.
+def find_endpoint(url: str | None = None) -> Endpoint:
+    """By default, that of the `docker` command. Nothing is contacted."""
+    place = url or os.environ.get("DOCKER_HOST")
     try:
-        api = DockerClient.from_env(environment=variables if place else None).api
+        found = {"base_url": place} if place else ContextAPI.kwargs_from_context()
+        # TLS settings are for a port.
+        if found and not found["base_url"].startswith(_NOT_PORTS):
+            found |= kwargs_from_env(dict(os.environ, DOCKER_HOST=found["base_url"]))
+    except Exception as error:  # A damaged context raises a bare one.
+        raise NoEngine(f"cannot read Docker's settings ({summarize(error)}). Check `docker context ls`.") from None
+    if not found:
+        raise NoEngine("the current Docker context does not exist. Choose one of `docker context ls`.")
+    return Endpoint(found["base_url"], found.get("tls"))
+
+
+def connect(url: str | None = None) -> Engine:
+    endpoint = find_endpoint(url)
+    tunnel = Tunnel(endpoint.url) if endpoint.url.startswith("ssh://") else None
+    try:
+        api = APIClient(tunnel.url if tunnel else endpoint.url, tls=endpoint.tls or False)
         about = api.version()
     except (DockerException, OSError, ValueError) as error:
-        raise NoEngine(_why_no_engine(error, place, tunnel)) from None
+        raise NoEngine(_why_no_engine(error, endpoint.url, tunnel)) from None
     podman = any("podman" in part["Name"].lower() for part in about.get("Components") or ())
     version = tuple(map(int, re.findall(r"\d+", about["Version"])[:2]))
-    return Engine(api, "podman" if podman else "docker", version, place if url or tunnel else None)
+    return Engine(api, "podman" if podman else "docker", version, endpoint.url if url or tunnel else None)
 
 
 @contextmanager
@@ -92,7 +130,6 @@ def _why_no_engine(error: Exception, place: str, tunnel: Tunnel | None) -> str:
             f"no container engine answers at {place} ({tunnel.complaint or _root_cause(error)}). "
             "Check that ssh logs in there with no prompt, and that `docker version` then works."
         )
-    place = place or "Docker's socket"
     if any(isinstance(each, OSError) and each.errno in (errno.EACCES, errno.EPERM) for each in _causes(error)):
         return (
             f"this user has no permission to use {place}. "

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from docker.errors import DockerException
@@ -11,13 +11,13 @@ from docker.utils import parse_bytes
 
 from genbench.launch import hardware, mounts
 from genbench.launch.container import Container, Limits
-from genbench.launch.engine import Engine
+from genbench.launch.engine import Endpoint, Engine
 from genbench.launch.hardware import ACCELERATORS, Devices
+from genbench.launch.hub_token import TOKEN, TOKEN_VARIABLES, Need, mirror_exposure
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import TARGETS
 
-_TOKEN, _IMAGE_ID = "HF_TOKEN", "GENBENCH_IMAGE_ID"
-TOKEN_VARIABLES = (_TOKEN, "HUGGING_FACE_HUB_TOKEN")
+_IMAGE_ID = "GENBENCH_IMAGE_ID"
 # Commands that open no device, and the image that each must have.
 _DEVICELESS = {"neuron-compile": "neuron", **dict.fromkeys(("show", "compare", "export", "schema", "collect"))}
 
@@ -35,6 +35,8 @@ class Request:
     limits: Limits = field(default_factory=Limits)
     # The report leaves through the log, and no folder is mounted for it.
     streams: bool = False
+    # `with_token` decides.
+    gets_token: bool = False
 
     @property
     def command(self) -> str:
@@ -62,12 +64,10 @@ def describe(
     remote = request.streams or bool(engine and engine.remote)
     target, reason = _target(request, remote=remote)
     name = request.image or f"genbench:{target}"
-    mounted = (
-        *(() if request.streams else (mounts.results_mount(request.results, remote=remote),)),
-        mounts.cache_mount(request.cache, remote=remote),
-        *(mounts.user_mount(text, remote=remote) for text in request.volumes),
-    )
-    variables = _variables(request.variables)
+    mounted = mounts_of(request, remote=remote)
+    variables = {name: value for name, value in _variables(request.variables).items() if name not in TOKEN_VARIABLES}
+    if request.gets_token:
+        variables = dict.fromkeys(token_names(request)) | variables
     say(f"Image: {name}, because {reason}.")
 
     devices = _devices(request, target, obstacle, remote=remote)
@@ -81,6 +81,35 @@ def describe(
     return Container(
         program, name, image_id, request.arguments, devices, mounted, variables, request.limits, request.streams
     )
+
+
+def mounts_of(request: Request, *, remote: bool) -> tuple[mounts.Mount, ...]:
+    return (
+        *(() if request.streams else (mounts.results_mount(request.results, remote=remote),)),
+        mounts.cache_mount(request.cache, remote=remote),
+        *(mounts.user_mount(text, remote=remote) for text in request.volumes),
+    )
+
+
+def token_names(request: Request) -> list[str]:
+    """The exported variables that hold a token to forward. `-e HF_TOKEN=` keeps it here."""
+    variables = {TOKEN: None} | _variables(request.variables)
+    return [name for name in TOKEN_VARIABLES if variables.get(name, "") is None and os.environ.get(name)]
+
+
+def with_token(request: Request, need: Need, endpoint: Endpoint, warn: Callable[[str], None]) -> Request:
+    """Where it cannot travel safely, the run goes without, unless the user asked for it by name."""
+    variables, names = _variables(request.variables), token_names(request)
+    is_asked_for = any(name in variables for name in names)
+    if not names or need < (Need.UNKNOWN if is_asked_for else Need.YES):
+        return request
+    mirror = "HF_ENDPOINT" in variables and (variables["HF_ENDPOINT"] or os.environ.get("HF_ENDPOINT"))
+    if exposure := endpoint.exposure() or mirror_exposure(mirror or None):
+        if is_asked_for:
+            raise BadInput(f"{names[0]} cannot be sent: {exposure}, or drop -e {names[0]}.")
+        warn(f"{TOKEN} is not sent, so gated and private models will be refused: {exposure}.")
+        return request
+    return replace(request, gets_token=True)
 
 
 def refuse(message: str) -> NoReturn:
@@ -124,13 +153,13 @@ def _devices(request: Request, target: str, obstacle: Callable[[str], None], *, 
 
 
 def _variables(texts: tuple[str, ...]) -> dict[str, str | None]:
-    variables: dict[str, str | None] = {_TOKEN: None} if os.environ.get(_TOKEN) else {}
+    variables: dict[str, str | None] = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise BadInput("--env takes NAME or NAME=VALUE, where NAME has letters, digits and underscores.")
         if name in TOKEN_VARIABLES and value:
-            raise BadInput(f"--env: others can read a command line. Export {_TOKEN} instead; it is forwarded.")
+            raise BadInput(f"--env: others can read a command line. Export {name}, and write -e {name}.")
         if name == _IMAGE_ID:
             raise BadInput(f"--env: {_IMAGE_ID} comes from the engine. Leave it out.")
         # As with `docker run -e`, a name that is not set here is not set there.

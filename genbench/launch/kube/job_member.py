@@ -86,8 +86,8 @@ class JobMember(Member):
                 self._job = self._cluster.job(self._job_name)
             except NoAnswer:
                 raise CannotStart(f"the Job could not be made ({error}). Look for {self._job_name}.") from None
-        limits = self._job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
-        self.say(f"Created the Job {self._job_name}, with {', '.join(f'{k} {v}' for k, v in limits.items())}.")
+        asked = self._job["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]
+        self.say(f"Created the Job {self._job_name}, with {', '.join(f'{k} {v}' for k, v in asked.items())}.")
 
     def _watch(self) -> None:
         selector = ",".join(f"{key}={value}" for key, value in self._job["spec"]["selector"]["matchLabels"].items())
@@ -167,6 +167,8 @@ class JobMember(Member):
             self._last_told = trouble
         if waited_s > self._run.start_timeout_s:
             cause = self._last_told or f"its pod is {state.stage if self._pod else 'not made'}."
+            if self._pod and state.stage == "unscheduled" and not self._last_told:
+                cause += f" No scheduler named {self._pod['spec']['schedulerName']} took it up: check --scheduler-name."
             return Outcome(2, f"it did not start within --start-timeout: {cause}")
         return None
 

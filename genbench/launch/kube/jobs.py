@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from genbench.launch.fleet.shipment import Shipment
+from genbench.launch.hub_token import TOKEN
 from genbench.launch.kube.machines import DEVICE_RESOURCES, Machine
 from genbench.launch.lifecycle import GRACE_S
 from genbench.launch.mounts import CACHE
@@ -68,6 +69,8 @@ def _pod(machine: Machine, shipment: Shipment, setting: Setting) -> Manifest:
     claim = machine.cache_claim
     return _present(
         restartPolicy="Never",
+        runtimeClassName=machine.runtime_class,
+        schedulerName=machine.scheduler,
         terminationGracePeriodSeconds=GRACE_S,
         automountServiceAccountToken=False,
         # A Service named genbench would set variables of ours.
@@ -88,7 +91,7 @@ def _pod(machine: Machine, shipment: Shipment, setting: Setting) -> Manifest:
 def _container(machine: Machine, shipment: Shipment, setting: Setting) -> Manifest:
     resources = {"cpu": machine.cpus, "memory": _quantity(machine.memory_mib)}
     resources |= {DEVICE_RESOURCES[machine.target]: str(machine.devices)} if machine.devices else {}
-    resources |= {"ephemeral-storage": _quantity(machine.disk_mib)} if machine.disk_mib else {}
+    disk = {"ephemeral-storage": _quantity(machine.disk_mib)} if machine.disk_mib else {}
     arguments = [*shipment.arguments, "--target", machine.target]
     arguments += ["--price-per-hour", f"{machine.price_per_hour:.10g}"] if machine.price_per_hour else []
     label = machine.name if machine.name.startswith(machine.target) else f"{machine.target}-{machine.name}"
@@ -96,7 +99,7 @@ def _container(machine: Machine, shipment: Shipment, setting: Setting) -> Manife
     environment: list[Manifest] = [{"name": name, "value": _literal(value)} for name, value in variables.items()]
     if setting.hub_secret:
         name, key = setting.hub_secret
-        environment.insert(0, {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": name, "key": key}}})
+        environment.insert(0, {"name": TOKEN, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}})
     return {
         "name": CONTAINER,
         "image": machine.image,
@@ -104,7 +107,7 @@ def _container(machine: Machine, shipment: Shipment, setting: Setting) -> Manife
         "imagePullPolicy": "Always" if re.fullmatch(r"(?!localhost/)[^@]+/[^@]+", machine.image) else "IfNotPresent",
         "args": [_literal(word) for word in arguments],
         # Equal, so that the pod is the last that its node evicts.
-        "resources": {"requests": resources, "limits": dict(resources)},
+        "resources": {"requests": resources | disk, "limits": resources | ({} if machine.disk_is_estimate else disk)},
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "cache", "mountPath": CACHE}],
         "env": environment,
     }

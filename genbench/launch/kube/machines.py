@@ -35,7 +35,11 @@ class Machine:
     devices: int
     image: str
     node_selector: dict[str, str] = field(default_factory=dict)
+    # --disk's is a limit too. An estimate is none, since passing it would cost the run.
     disk_mib: int | None = None
+    disk_is_estimate: bool = False
+    runtime_class: str | None = None
+    scheduler: str | None = None
     cache_claim: str | None = None
     price_per_hour: float | None = None
 
@@ -52,6 +56,8 @@ class Wishes:
     disk: Sequence[str] = ()
     devices: Sequence[str] = ()
     cache_claims: Sequence[str] = ()
+    runtime_classes: Sequence[str] = ()
+    schedulers: Sequence[str] = ()
     prices: Sequence[str] = ()
     # With a colon after the machine, since these hold an equals sign.
     node_selectors: Sequence[str] = ()
@@ -69,6 +75,10 @@ def choose_machines(wishes: Wishes, warn: Callable[[str], None]) -> list[Machine
         machine.devices = devices if machine.target in DEVICE_RESOURCES else 0
     for machine, claim in _each("--cache-claim", wishes.cache_claims, machines, object_name):
         machine.cache_claim = claim
+    for machine, name in _each("--runtime-class", wishes.runtime_classes, machines, object_name):
+        machine.runtime_class = name
+    for machine, name in _each("--scheduler-name", wishes.schedulers, machines, object_name):
+        machine.scheduler = name
     for machine, (key, value) in _each("--node-selector", wishes.node_selectors, machines, _selector, ":"):
         machine.node_selector[key] = value
     for machine, price in _each("--price-per-hour", wishes.prices, machines, values.dollars):

@@ -13,7 +13,7 @@ _REFUSED_PULL = re.compile(
     r"not ?found|manifest unknown|denied|unauthorized|forbidden|no basic auth|no match for platform", re.IGNORECASE
 )
 _IMAGE_REMEDY = "Push the image where the nodes can reach it, and name it with --image and --image-pull-secret."
-_NO_ROOM = re.compile(r"anti-affinity|Insufficient (cpu|memory)")
+_NO_ROOM = re.compile(r"anti-affinity|Insufficient (cpu|memory|ephemeral-storage)")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ def state_of(pod: Manifest) -> PodState:
     if scheduled.get("status") == "False":
         words = _words(scheduled)
         remedy = "Check the nodes against --instance-type, --node-selector, --tolerate, --cpus and --memory."
+        if "Insufficient ephemeral-storage" in words:
+            remedy += " Give the nodes a larger disk, or the models a --cache-claim; --disk sets what the Job asks for."
         trouble = f"the pod cannot be scheduled ({words}). {remedy}"
         return PodState("unscheduled", disruption or trouble, bool(disruption), bool(_NO_ROOM.search(words)))
     stage: Literal["starting", "unscheduled"] = "starting" if pod["spec"].get("nodeName") else "unscheduled"
@@ -62,7 +64,7 @@ def image_of(pod: Manifest) -> str | None:
 def _disruption(pod: Manifest, conditions: dict[str, Manifest]) -> str | None:
     status, target = pod.get("status", {}), conditions.get("DisruptionTarget", {})
     if status.get("reason") == "Evicted":
-        remedy = " Give it --disk, or a --cache-claim." if "storage" in status.get("message", "") else ""
+        remedy = " Give it more --disk, or a --cache-claim." if "storage" in status.get("message", "") else ""
         return f"the pod was evicted ({_words(status)}).{remedy}"
     if target.get("status") == "True":
         return f"the pod was evicted ({_words(target)})."
