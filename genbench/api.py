@@ -1,9 +1,10 @@
 """genbench from Python. The package itself offers these three: `genbench.run`, `load_report` and `compare`."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,19 +15,25 @@ from genbench.analysis.results import Comparison
 from genbench.cli.progress import SilentProgress, open_progress
 from genbench.plan import values
 from genbench.plan.options import OPTIONS, Values, workload_of
+from genbench.plan.recorded import input_paths
 from genbench.plan.suites import load_suite
 from genbench.plan.sweep import build_plan
 from genbench.report import codec
+from genbench.report.output import Guard, expanded, legible
+from genbench.report.privacy import without_prompts
 from genbench.report.schema import Report
 from genbench.report.store import ReportStore
 from genbench.runner.supervisor import Supervisor
-from genbench.spec.errors import BadInput
+from genbench.spec.errors import BadInput, CannotStart
 from genbench.spec.plan import MAX_CASES
 
 Place = str | os.PathLike[str]
 # One value, several, or a flag's own text, such as "1..128x2".
 Numbers = int | str | Sequence[int | str]
 Names = str | Sequence[str]
+
+_ARGUMENTS = ("output", "overwrite", "trust_remote_code", "max_ttft", "max_tpot", "fail_on_regression")
+_FLAG = re.compile(r"`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)")
 
 
 class Options(TypedDict, total=False):
@@ -66,28 +73,48 @@ class Options(TypedDict, total=False):
     warmup: int | None
     iterations: int | None
     repeats: int | None
+    precision: float | str | None
     timeout: float | str | None
     max_time: float | str | None
     name: str | None
     keep_going: bool | None
+    keep_prompts: bool | None
     price_per_hour: float | None
     no_check: bool | None
     no_ceilings: bool | None
     profile: bool | None
 
 
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """A refusal is written for the command line. Here each flag is an argument, unless it is in a quoted command."""
+
+    def argument(match: re.Match[str]) -> str:
+        name = (match[1] or "").replace("-", "_")
+        return name if name in OPTIONS or name in _ARGUMENTS else match[0]
+
+    try:
+        yield
+    except (BadInput, CannotStart) as error:
+        error.args = (_FLAG.sub(argument, str(error)),)
+        raise
+
+
+@_naming_arguments()
 def run(
     suite: Place | None = None,
     *,
     output: Place | None = None,
+    overwrite: bool = False,
     trust_remote_code: bool = False,
     progress: bool = False,
     **options: Unpack[Options],
 ) -> Report:
     """Run a suite or, with none, the `workload` (text). A case that fails has its status in the report.
 
-    `output` is a folder or a .json file, saved as results arrive; without it, no report is written. `progress`
-    goes to standard error. Raises BadInput before anything is measured.
+    `output` is a folder or a .json file, saved as results arrive; without it, no report is written. Only
+    `overwrite` lets it replace a report. `progress` goes to standard error.
+    Raises BadInput before anything is measured.
     """
     if output == "-":
         raise BadInput("output takes a folder or a .json file. Leave it out to write none.")
@@ -95,19 +122,24 @@ def run(
     plan = build_plan(workload_of(given), [given]) if suite is None else load_suite(os.fspath(suite)).plan(given)
     if suite is not None and "workload" in given:
         raise BadInput("a suite names its own workloads. Leave out workload, or the suite.")
+    if "price_per_hour" in given:
+        plan.settings.price_source = "genbench.run"
+    guard = Guard([*input_paths(plan), *([] if suite is None else [expanded(suite)])], overwrite)
     with ExitStack() as stack:
-        store = None if output is None else stack.enter_context(closing(ReportStore(Path(output).expanduser())))
+        store = None if output is None else stack.enter_context(closing(ReportStore(Path(output), guard)))
         watcher = stack.enter_context(open_progress() if progress else SilentProgress())
         save = partial(_save, store) if store else lambda _: None
-        attach = store.attach if store else None
-        return Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code, attach=attach).run()
+        attach = store.attach if store and not store.is_stream else None
+        report = Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code, attach=attach).run()
+    return without_prompts(report)
 
 
 def load_report(path: Place) -> Report:
     """Raises BadInput, naming the file and the cause, if it is no report that this release can read."""
-    return codec.load_report(Path(path))
+    return codec.load_report(expanded(path))
 
 
+@_naming_arguments()
 def compare(
     *reports: Report | Place | Sequence[Report | Place],
     price_per_hour: float | Sequence[float | None] | None = None,
@@ -119,7 +151,7 @@ def compare(
 
     `price_per_hour` has one entry a report; None keeps the report's own. The limits are in seconds.
     `fail_on_regression` is a percentage, and fills the result's `gate`. Raises BadInput where the command exits 2,
-    except that a gate that `is_incomplete` is returned as such.
+    except that a gate whose `verdict` is `undecided` is returned as such.
     """
     flat = [each for item in reports for each in ([item] if isinstance(item, Report | str | os.PathLike) else item)]
     if not flat:
@@ -129,9 +161,10 @@ def compare(
         raise BadInput(f"price_per_hour must be a list with one entry for each report, of which there are {len(flat)}.")
     with codec.collector_paused():
         return compare_reports(
-            [each if isinstance(each, Report) else codec.load_figures(Path(each)) for each in flat],
-            [None if isinstance(each, Report) else Path(each) for each in flat],
+            [each if isinstance(each, Report) else codec.load_figures(expanded(each)) for each in flat],
+            [None if isinstance(each, Report) else legible(expanded(each)) for each in flat],
             prices=[_read("price_per_hour", each, values.dollars) for each in listed],
+            price_source="genbench.compare",
             max_ttft_s=_read("max_ttft", max_ttft, values.seconds),
             max_tpot_s=_read("max_tpot", max_tpot, values.seconds),
             regression_percent=_read("fail_on_regression", fail_on_regression, values.percent),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from genbench.cli.destination import Destination
 from genbench.cli.main import main
+from genbench.plan.recorded import recorded_plan
 from genbench.report.codec import dump_report, load_report, report_schema
 from genbench.report.redaction import make_redactor
 from genbench.report.schema import Compilation
@@ -70,7 +71,7 @@ def test_a_failed_write_keeps_the_last_report_and_prints_the_new(tmp_path, finis
 
 def test_a_full_disk_is_refused_at_the_start(tmp_path, monkeypatch):
     fill_the_disk(monkeypatch)
-    with pytest.raises(BadInput, match=r"No space left.*--output"):
+    with pytest.raises(BadInput, match=r"No space left.*another place"):
         ReportStore(tmp_path)
 
 
@@ -98,6 +99,63 @@ def test_a_model_in_the_home_folder_does_not_name_it(tmp_path, monkeypatch):
     text = dump_report(report(model=tmp_path / "weights"))
     assert str(tmp_path) not in text
     assert strict_json(text)["plan"]["cases"][0]["work"]["model"]["path"] == "~/weights"
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        ("cannot read '/home/bob/m'.", "cannot read '/<home>/m'."),
+        ("see /home/bob.", "see /<home>."),
+        ("/home/someone.else/m", "/<home>/m"),
+        ("/nfs/home2/bob/m:/root/m", "/nfs/<home>/m:/<home>/m"),
+        ("/mnt/c/Users/Bob Smith/m", "/mnt/c/<home>/m"),
+        ("file:///home/someone/m", "file://~/m"),
+    ],
+)
+def test_no_home_folder_stays(monkeypatch, text, redacted):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert make_redactor()(text) == make_redactor()(redacted) == redacted
+
+
+@pytest.mark.parametrize(
+    ("folder", "variables", "hidden"),
+    [
+        ("models/m", {"TOKENIZER_PATH": "{}", "HF_TOKEN_PATH": "{}"}, None),
+        ("postgres/m", {"DB_PASSWORD": "postgres"}, "postgres"),
+        ("node7/m", {}, "node7"),
+        ("scratch/someone/m [1]", {}, "someone"),
+        ("home/bob/m", {}, "bob"),
+        ("home/someone/m", {}, "someone"),
+    ],
+)
+def test_a_redacted_path_is_found_again_even_under_other_names(tmp_path, monkeypatch, folder, variables, hidden):
+    path, saved = tmp_path / folder, tmp_path / "r.json"
+    path.mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home/someone"))
+
+    def found():
+        return recorded_plan(load_report(saved)).cases[0].work.model.path
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "node7")
+        patch.setattr(getpass, "getuser", lambda: "someone")
+        for name, value in variables.items():
+            patch.setenv(name, value.format(path))
+        saved.write_text(dump_report(report(model=path)))
+        assert (hidden or "<secret>") not in saved.read_text() and found() == str(path)
+    assert found() == str(path)
+
+
+def test_another_users_folder_is_not_taken_for_ones_own_and_two_are_not_guessed_between(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home/alice"))
+    for user in ("alice", "bob"):
+        (tmp_path / "home" / user / "m").mkdir(parents=True)
+    (tmp_path / "r.json").write_text(dump_report(report(model=tmp_path / "home/bob/m")))
+    saved = load_report(tmp_path / "r.json")
+    assert recorded_plan(saved).cases[0].work.model.path == str(tmp_path / "home/bob/m")
+    (tmp_path / "home/carol/m").mkdir(parents=True)
+    with pytest.raises(BadInput, match=r"may be .*bob.* or .*carol.*--model"):
+        recorded_plan(saved)
 
 
 @pytest.mark.parametrize(

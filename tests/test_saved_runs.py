@@ -13,13 +13,13 @@ from genbench.api import Options
 from genbench.cli.main import main
 from genbench.plan.options import OPTIONS
 from genbench.plan.recorded import recorded_plan, source_checkpoint
-from genbench.report.audit import mismatches
-from genbench.report.codec import dump_report
+from genbench.report.audit import mismatches, missing_cases
+from genbench.report.output import Guard
 from genbench.report.regret import NOT_SCORED_YET
 from genbench.report.store import ReportStore
-from genbench.runner.checking import Checker
 from genbench.runner.resuming import carry_over
-from support.running import assert_refused, assignment, genbench, plan, strict_json
+from support import reports
+from support.running import assert_refused, genbench, plan, strict_json
 from support.tiny import save_checkpoint
 from support.warm_commands import warm_genbench
 
@@ -136,6 +136,53 @@ def test_resume_finishes_in_place_and_leaves_what_was_done(saved, tmp_path):
 
 
 @pytest.mark.processes
+def test_verify_and_resume_notice_a_deleted_case(saved, tmp_path):
+    def delete(data):
+        data["cases"].pop(0)
+        data["plan"]["settings"] |= {"repeats": 1, "no_check": True}
+
+    path, whole = changed(saved, tmp_path, delete), api.load_report(saved)
+    done = here("verify", path, "--no-check")
+    assert done.exit_code == 1 and f"the planned case {whole.cases[0].id}" in done.stdout
+    assert "lacks 1 case" in warm_genbench(f"resume {path}").stderr
+    resumed = api.load_report(path)
+    assert [case.work for case in resumed.cases] == [case.work for case in whole.cases]
+    assert resumed.cases[1] == whole.cases[1] and here("verify", path, "--no-check").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "merged_cases", "is_missing"),
+    [
+        ({"dtype": ["float32", "auto"]}, None, False),
+        ({"dtype": ["float32", "auto"]}, [], True),
+        ({"dtype": ["float32", "float16"]}, None, True),
+        ({"engine": ["eager", "auto"]}, None, True),
+        ({"batch_size": [1, 2]}, None, True),
+    ],
+)
+def test_a_case_that_was_merged_with_another_is_not_missing(flags, merged_cases, is_missing):
+    report = reports.report(reports.case(status="pending"), **flags)
+    first, second = report.plan.cases
+    report.cases[0].id, report.merged_cases = first.id, merged_cases
+    assert missing_cases(report) == [second] * is_missing
+    report.merged_cases = [second.id]
+    assert missing_cases(report) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (lambda data: data["cases"].pop(), "is not in the report."),
+        (lambda data: data["plan"]["cases"].pop(), "is not in the report's plan"),
+        (lambda data: data["plan"]["settings"].update(repeats=9), "lacks repeats"),
+    ],
+)
+def test_verify_holds_a_report_to_its_plan(tmp_path, change, phrase):
+    done = here("verify", changed(FIXTURE, tmp_path, change), "--no-check")
+    assert done.exit_code == 1 and phrase in done.stdout
+
+
+@pytest.mark.processes
 def test_a_report_never_switches_on_remote_code(saved, faulty, tmp_path):
     def point_at_code(data):
         data["plan"]["settings"]["trust_remote_code"] = data["plan"]["trust_remote_code"] = True
@@ -176,7 +223,7 @@ def test_a_live_run_cannot_be_resumed(tmp_path):
     done = here("resume", live.path)
     assert done.exit_code == 2 and "still writing" in done.stderr
     live.close()
-    assert ReportStore(live.path).path == live.path
+    assert ReportStore(live.path, Guard(overwrite=True)).path == live.path
 
 
 def test_the_fixtures_metrics_follow_from_its_samples():
@@ -226,15 +273,6 @@ def test_replay_pins_the_revision_that_ran():
     assert f"@{report.cases[0].model.revision}" in here("replay", FIXTURE, "--dry-run").stdout
 
 
-def test_a_folder_under_the_home_folder_is_found_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "weights").mkdir()
-    report = api.load_report(FIXTURE)
-    report.plan = plan(model=tmp_path / "weights")
-    (tmp_path / "r.json").write_text(dump_report(report))
-    assert recorded_plan(api.load_report(tmp_path / "r.json")).cases[0].work.model.path == str(tmp_path / "weights")
-
-
 @pytest.mark.parametrize(
     ("part", "values"),
     [
@@ -266,12 +304,6 @@ def test_a_compiled_folder_is_checked_against_its_source():
     case.model.revision = None
     with pytest.raises(api.BadInput, match="verify --model"):
         source_checkpoint(ref, case)
-
-
-def test_a_checkpoint_that_exists_only_quantized_is_unchecked(llama):
-    model = assignment(model=llama).model.model_copy(update={"checkpoint_quantization": "bnb-nf4"})
-    (checked,) = Checker(None, "cpu", 1, False).check(api.load_report(FIXTURE).cases[:1], model)
-    assert (checked.quality.verdict, checked.quality.reason) == ("unchecked", "the checkpoint exists only quantized")
 
 
 def test_the_api_takes_every_flag_and_names_a_wrong_one():

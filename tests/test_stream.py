@@ -121,7 +121,7 @@ def test_collect_keeps_the_runs_of_one_log_apart():
 
 def test_one_price_from_a_suite_on_two_machines_is_pointed_out():
     *_, last = stages()
-    last.environment.price = find_price(2, None, in_suite=True)
+    last.environment.price = find_price(2, None, "suite")
     lines = [line for stem in "ab" for line in streamed([last], stem)[0]]
     assert "went to several machines" in collect("-", input="\n".join(lines)).stderr
 

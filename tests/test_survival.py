@@ -19,8 +19,9 @@ from genbench import api
 from genbench.cli.destination import Destination
 from genbench.models.hub import fetch_weights
 from genbench.report.codec import load_report
+from genbench.report.output import how_to_mend
 from genbench.report.schema import Profile
-from genbench.report.store import ReportStore, how_to_mend
+from genbench.report.store import ReportStore
 from genbench.runner import temporary, worker_environment
 from genbench.runner.compile_cache import clear_half_written_code, compile_cache
 from genbench.runner.profiles import awaits_profile, keep_profile

@@ -10,22 +10,32 @@ import click
 
 from genbench.analysis.layout import terminal_width
 from genbench.analysis.tables import report_text
-from genbench.plan.files import locate
 from genbench.report.codec import dump_report
+from genbench.report.output import Guard, how_to_mend, is_standard_output, output_path
 from genbench.report.schema import Report
-from genbench.report.store import ReportStore, how_to_mend
+from genbench.report.store import ReportStore
 from genbench.targets.cgroup import read_system_file
 
 
 class Destination:
-    def __init__(self, output: str | None, warn: Callable[[str], None], *, is_file: bool = False) -> None:
+    def __init__(
+        self, output: str | None, warn: Callable[[str], None], guard: Guard | None = None, *, is_file: bool = False
+    ) -> None:
         self._warn = warn
         self._saved_once = False
         self._failure: OSError | None = None
-        folder = output or os.environ.get("GENBENCH_RESULTS") or "results"
-        self._store = None if output == "-" else ReportStore(locate(folder, Path()), is_file=is_file)
+        place = output_path(output or os.environ.get("GENBENCH_RESULTS") or "results")
+        self._store = None if output == "-" else ReportStore(place, guard, is_file=is_file)
+        if self._store and is_standard_output(place):
+            self._store.close()
+            self._store = None
         self._vanishes = False
-        if self._store and "GENBENCH_IMAGE" in os.environ and not _is_mounted(self._store.folder):
+        if (
+            self._store
+            and not self._store.is_stream
+            and "GENBENCH_IMAGE" in os.environ
+            and not _is_mounted(self._store.folder)
+        ):
             self._vanishes = True
             warn(
                 f"{self._store.folder} is not a mount, so the report will go when the container does. It will be "
@@ -49,7 +59,11 @@ class Destination:
         except OSError as error:
             if not self._saved_once:
                 raise self._store.refusal(error) from None
-            if not self.save_failed:
+            if self._store.is_stream:
+                self._warn(
+                    f"cannot write to {self._store.path} ({error.strerror}), so the report is on standard output."
+                )
+            elif not self.save_failed:
                 self._warn(
                     f"cannot update {self._store.path} ({error.strerror}). The last good report stays there, and the "
                     f"run goes on. {how_to_mend(error, self._store.folder)}, and the next save catches up; "
@@ -63,7 +77,7 @@ class Destination:
 
     @property
     def attach(self) -> Callable[[str, bytes], str] | None:
-        return self._store.attach if self._store else None
+        return self._store.attach if self._store and not self._store.is_stream else None
 
     def present(self, report: Report) -> None:
         """Standard output gets the JSON where no file will hold it, and else the table."""
@@ -75,7 +89,7 @@ class Destination:
             click.echo(dump_report(report), nl=False)
         else:
             click.echo(f"\nReport: {path}")
-        if path and self._failure:
+        if self._store and self._store.real and path and self._failure:
             self._warn(
                 f"{path} could not be updated ({self._failure.strerror}), so the last good report stays there. "
                 f"The whole one is on standard output. {how_to_mend(self._failure, path.parent)}, and either save "

@@ -14,10 +14,12 @@ from genbench.spec.plan import DTYPES, ENGINES, QUANTIZATIONS, TARGETS
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _CHOICES = {"target": TARGETS, "engine": ENGINES, "dtype": DTYPES, "quantize": QUANTIZATIONS, "batch_size": ("max",)}
-_RUN_FLAGS = {
-    "output": click.option(
-        "--output", metavar="PLACE", help="A .json file, a folder, or - for standard output.  [default: results]"
-    ),
+overwrite_flag = click.option("--overwrite", is_flag=True, help="Replace a report that is in the output's place.")
+_output_flag = click.option(
+    "--output", metavar="PLACE", help="A .json file, a folder, or - for standard output.  [default: results]"
+)
+_RUN_FLAGS: dict[str, Callable[[Any], Any]] = {
+    "output": lambda command: _output_flag(overwrite_flag(command)),
     "trust": click.option("--trust-remote-code", is_flag=True, help="Let a model run Python code of its own."),
     "dry_run": click.option("--dry-run", is_flag=True, help="Print the plan, and run nothing."),
     "verbose": click.option("--verbose", is_flag=True, help="Show what the workers and their libraries print."),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from genbench.cli.flags import read_flags, some_flags
+from genbench.cli.flags import overwrite_flag, read_flags, some_flags
 from genbench.spec.base import printable
 from genbench.spec.errors import BadInput
 
@@ -34,11 +34,13 @@ def warn(message: str) -> None:
 
 def results_folder(text: str) -> Path:
     """Made and proven writable before anything runs."""
-    from genbench.plan.files import locate
+    from genbench.report.output import output_path, refusing
     from genbench.report.store import ReportStore
 
-    folder = locate(text, Path())
-    if text == "-" or (not folder.is_dir() and (folder.exists() or folder.suffix.lower() == ".json")):
+    folder = output_path(text)
+    with refusing(folder):
+        is_file = not folder.is_dir() and (folder.exists() or folder.suffix.lower() == ".json")
+    if text == "-" or is_file:
         raise BadInput(f"each machine gives a report, and {text} is not a folder for them. Name one with --results.")
     return ReportStore(folder).folder
 
@@ -59,30 +61,39 @@ def run_members(members: Sequence["Member"], on_signal: str) -> None:
 @click.command()
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=click.File("rb"))
 @output_flag
-def collect(logs: tuple[BufferedReader, ...], output: str) -> None:
+@overwrite_flag
+def collect(logs: tuple[BufferedReader, ...], output: str, overwrite: bool) -> None:
     """Take the reports out of the logs of a fleet's Jobs or containers. - is standard input."""
     from genbench.launch.fleet.inbox import Inbox
     from genbench.launch.fleet.logs import saved_lines
+    from genbench.report.output import Guard
     from genbench.report.stream import run_of
 
     folder, code = results_folder(output), 0
     paths: dict[Path, None] = {}
-    for log in logs:
-        name = getattr(log, "name", "standard input")
-        inboxes = defaultdict[str, Inbox](lambda: Inbox(folder, warn))
+    names = [str(getattr(log, "name", "standard input")) for log in logs]
+    for log, name in zip(logs, names, strict=True):
+        # What this command has just collected is no more to be replaced than its logs are.
+        inboxes = defaultdict[str, Inbox](
+            lambda: Inbox(folder, warn, guard=Guard([*map(Path, names), *paths], overwrite))
+        )
         for line in saved_lines(log):
             if run := run_of(line):
                 inboxes[run].read(line)
         if not inboxes or not all(inbox.path for inbox in inboxes.values()):
             say(f"Error: {name} holds no whole report of a run. Give all of its log, with both streams.")
-            code = 1
+            code = max(code, 1)
         for inbox in inboxes.values():
+            if inbox.refusal:
+                say(f"Error: {name}: {inbox.refusal}")
+                code = 2
+                continue
             if inbox.path and not inbox.has_last:
                 warn(f"{name} ends before its run did, so {inbox.path} holds the cases up to then.")
             if inbox.path and inbox.save():
                 paths[inbox.path] = None
             else:
-                code = 1
+                code = max(code, 1)
     _present(list(paths))
     click.get_current_context().exit(code if paths else 2)
 
@@ -100,8 +111,7 @@ def run_packed(**flags: Any) -> None:
     if flags["dry_run"]:
         click.echo(plan_text(plan))
         return
-    code = run_plan(plan, None, trust_remote_code=flags["trust_remote_code"], verbose=flags["verbose"])
-    click.get_current_context().exit(code)
+    click.get_current_context().exit(run_plan(plan, flags))
 
 
 def _present(paths: Sequence[Path]) -> None:

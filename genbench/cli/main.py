@@ -1,5 +1,10 @@
 """The commands. Each imports what it needs as it runs, so that --help and show answer at once."""
 
+import errno
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +18,7 @@ from genbench.cli.kube import kube
 from genbench.cli.reading import compare, export, show
 from genbench.cli.rerunning import replay, resume, verify
 from genbench.plan.options import OPTIONS, options_of
+from genbench.report.output import expanded
 from genbench.runner.signals import Interrupted
 from genbench.spec.base import printable
 from genbench.spec.errors import BadInput, CannotStart
@@ -34,6 +40,17 @@ class _Commands(click.Group):
             ctx.exit(interruption.exit_code)
         except KeyboardInterrupt:
             ctx.exit(130)
+        except OSError as error:
+            # Each file that genbench writes has its own message, so this is from the shell's redirection.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            click.echo(
+                f"Error: cannot write {error.filename or 'the output'}: {error.strerror}. Free some disk.", err=True
+            )
+            # Python would flush it again as it exits, and say so at length.
+            with suppress(OSError):
+                sys.stdout.close()
+            ctx.exit(1)
 
 
 @click.group(cls=_Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -102,7 +119,7 @@ def suite(name_or_file: str | None, list_suites: bool, **flags: Any) -> None:
         for each in map(load_suite, builtin_names()):
             click.echo(f"{each.name:<16}{len(each.plan({}).cases):>3} cases  {each.description}")
     elif name_or_file:
-        _run(load_suite(name_or_file).plan(read_flags(flags)), flags)
+        _run(load_suite(name_or_file).plan(read_flags(flags)), flags, [expanded(name_or_file)])
     else:
         raise BadInput(f"no suite was named. Give a suite file, or one of: {', '.join(builtin_names())}.")
 
@@ -157,7 +174,7 @@ def _run_workload(workload: str, flags: dict[str, Any]) -> None:
     _run(build_plan(workload, [read_flags(flags) | {"workload": workload}]), flags)
 
 
-def _run(plan: Plan, flags: dict[str, Any]) -> None:
+def _run(plan: Plan, flags: dict[str, Any], read: Sequence[Path] = ()) -> None:
     if flags["dry_run"]:
         from genbench.analysis.tables import plan_text
 
@@ -165,7 +182,4 @@ def _run(plan: Plan, flags: dict[str, Any]) -> None:
         return
     from genbench.cli.running import run_plan
 
-    code = run_plan(
-        plan, flags["output"], trust_remote_code=flags.get("trust_remote_code", False), verbose=flags["verbose"]
-    )
-    click.get_current_context().exit(code)
+    click.get_current_context().exit(run_plan(plan, flags, read))

@@ -6,18 +6,20 @@ from pathlib import Path
 
 import click
 
+from genbench.cli.flags import overwrite_flag
 from genbench.plan import values
+from genbench.report.output import Guard, expanded, is_same_file, legible, output_path, refusing, write_document
 from genbench.spec.errors import BadInput
 
-_END_BYTES = 2**20
-_reports_argument = click.argument("files", metavar="REPORT...", nargs=-1, required=True, type=Path)
-_html_flag = click.option("--html", type=Path, metavar="FILE", help="Also write one self-contained page, with charts.")
+_reports_argument = click.argument("files", metavar="REPORT...", nargs=-1, required=True, type=expanded)
+_html_flag = click.option("--html", metavar="FILE", help="Also write one self-contained page, with charts.")
 
 
 @click.command()
 @_reports_argument
 @_html_flag
-def show(files: tuple[Path, ...], html: Path | None) -> None:
+@overwrite_flag
+def show(files: tuple[Path, ...], html: str | None, overwrite: bool) -> None:
     """Print saved reports as tables, with what an audio model and a vocoder give together."""
     from genbench.analysis.layout import terminal_width
     from genbench.analysis.tables import reports_text
@@ -25,14 +27,14 @@ def show(files: tuple[Path, ...], html: Path | None) -> None:
 
     if html and len(files) > 1:
         raise BadInput("show --html takes one report. For a page of several, use `genbench compare --html`.")
-    spare_reports(html, "--html")
+    page, guard = _open_output(html, files, overwrite)
     loaded = [load_report(file) for file in files]
-    if html:
+    if page:
         from genbench.analysis.comparison import compare_reports
         from genbench.analysis.findings import summary
         from genbench.analysis.page import comparison_page
 
-        _write(html, comparison_page(compare_reports(loaded, files), summary(loaded[0])))
+        _write(page, comparison_page(compare_reports(loaded, [legible(files[0])]), summary(loaded[0])), guard)
     click.echo(reports_text(loaded, terminal_width(sys.stdout)))
 
 
@@ -40,6 +42,7 @@ def show(files: tuple[Path, ...], html: Path | None) -> None:
 @_reports_argument
 @click.option("--json", "as_json", is_flag=True, help="Print every ratio and ranking as JSON.")
 @_html_flag
+@overwrite_flag
 @click.option(
     "--price-per-hour",
     "prices",
@@ -49,11 +52,17 @@ def show(files: tuple[Path, ...], html: Path | None) -> None:
 )
 @click.option("--max-ttft", metavar="TIME", help="Find the cheapest with a first token within this: 0.5, or 500ms.")
 @click.option("--max-tpot", metavar="TIME", help="The same for each later token.")
-@click.option("--fail-on-regression", "percent", metavar="PERCENT", help="Exit 1 if surely worse by more than this.")
+@click.option(
+    "--fail-on-regression",
+    "percent",
+    metavar="PERCENT",
+    help="Exit 0 only if every row is shown to be within this; 1 if worse, 2 if undecided.",
+)
 def compare(
     files: tuple[Path, ...],
     as_json: bool,
-    html: Path | None,
+    html: str | None,
+    overwrite: bool,
     prices: tuple[str, ...],
     max_ttft: str | None,
     max_tpot: str | None,
@@ -66,11 +75,11 @@ def compare(
     from genbench.analysis.wording import gate_words
     from genbench.report.codec import collector_paused, load_figures
 
-    spare_reports(html, "--html")
+    page, guard = _open_output(html, files, overwrite)
     with collector_paused():
         comparison = compare_reports(
             [load_figures(file) for file in files],
-            files,
+            [legible(file) for file in files],
             prices=_prices_by_report(prices, files),
             max_ttft_s=values.named("--max-ttft", max_ttft, values.seconds),
             max_tpot_s=values.named("--max-tpot", max_tpot, values.seconds),
@@ -78,18 +87,15 @@ def compare(
         )
         width = terminal_width(sys.stdout)
         click.echo(comparison.model_dump_json(indent=2) if as_json else comparison_text(comparison, width))
-    if html:
+    if page:
         from genbench.analysis.page import comparison_page
 
-        _write(html, comparison_page(comparison))
+        _write(page, comparison_page(comparison), guard)
     if (gate := comparison.gate) and gate.regressions:
         click.echo(f"Failed: {gate_words(gate)}.", err=True)
         click.get_current_context().exit(1)
     if gate and gate.is_incomplete:
-        raise BadInput(
-            "--fail-on-regression cannot judge every case of the baseline. Run the same suite for each report, "
-            "with --repeats 2 or more to get intervals."
-        )
+        raise BadInput(f"{gate_words(gate)}.")
 
 
 @click.command()
@@ -101,39 +107,43 @@ def compare(
     default="csv",
     show_default=True,
 )
-@click.option("--output", type=Path, metavar="PLACE", help="A file; for optimum-neuron, a folder.  [default: print it]")
-def export(files: tuple[Path, ...], form: str, output: Path | None) -> None:
+@click.option("--output", "place", metavar="PLACE", help="A file; for optimum-neuron, a folder.  [default: print it]")
+@overwrite_flag
+def export(files: tuple[Path, ...], form: str, place: str | None, overwrite: bool) -> None:
     """Print reports for other tools, one row a case."""
     from genbench.analysis.export import FORMATS
     from genbench.report.codec import load_report
 
-    output = None if str(output) == "-" else output
-    spare_reports(output, "--output")
+    output, guard = _open_output(None if place == "-" else place, files, overwrite)
     if form == "optimum-neuron":
-        _export_optimum_neuron(files, output)
+        _export_optimum_neuron(files, output, guard)
         return
-    text = FORMATS[form]([(file, load_report(file)) for file in files])
+    text = FORMATS[form]([(legible(file), load_report(file)) for file in files])
     if output:
-        _write(output, text)
+        _write(output, text, guard)
     else:
         click.echo(text, nl=False)
 
 
-def _export_optimum_neuron(files: Sequence[Path], output: Path | None) -> None:
+def _export_optimum_neuron(files: Sequence[Path], output: Path | None, guard: Guard) -> None:
     from genbench.analysis.optimum_neuron import documents
     from genbench.report.codec import load_report
 
     found = [(file, text) for file in files for text in documents(load_report(file))]
     if not found:
         raise BadInput("no case is ok and of text, and this format holds no others. Use --format csv.")
-    if output and not (output.suffix.lower() == ".json" and len(found) == 1):
-        for number, (file, text) in enumerate(found, 1):
-            # Nothing in a report has a say in the name.
-            path = output / f"{file.stem}-optimum-neuron-{number}.json"
-            spare_reports(path, "--output")
-            _write(path, text)
+    names_a_file = output and not output.is_dir() and (output.suffix.lower() == ".json" or output.exists())
+    if output and not (names_a_file and len(found) == 1):
+        # Nothing in a report has a say in the name.
+        texts = {
+            output / f"{legible(file).stem}-optimum-neuron-{at}.json": text for at, (file, text) in enumerate(found, 1)
+        }
+        for path in texts:
+            _check(path, guard)
+        for path, text in texts.items():
+            _write(path, text, guard)
     elif output:
-        _write(output, found[0][1])
+        _write(output, found[0][1], guard)
     elif len(found) == 1:
         click.echo(found[0][1], nl=False)
     else:
@@ -156,7 +166,7 @@ def _prices_by_report(texts: Sequence[str], files: Sequence[Path]) -> list[float
     prices: list[float | None] = [None] * len(files)
     for text in texts:
         name, _, price = text.rpartition("=")
-        found = [at for at, file in enumerate(files) if file.resolve() == Path(name).resolve()]
+        found = [at for at, file in enumerate(files) if is_same_file(file, expanded(name))]
         found = found or [at for at, file in enumerate(files) if name in (file.name, file.stem)]
         if len({files[at] for at in found}) != 1:
             raise BadInput(f"{flag}: {text!r} does not name one report. Write REPORT=USD, with its path as given.")
@@ -165,25 +175,19 @@ def _prices_by_report(texts: Sequence[str], files: Sequence[Path]) -> list[float
     return prices
 
 
-def spare_reports(path: Path | None, flag: str) -> None:
-    """In `compare --html results/*.json` the shell makes the first report the page's name."""
-    try:
-        if path and path.is_file() and b'"schema_version"' in _both_ends(path).replace(b"\0", b""):
-            raise BadInput(f"{flag} would overwrite the report {path}. Give it a file name of its own.")
-    except OSError as error:
-        raise BadInput(f"{flag}: cannot look at {path}: {error.strerror}. Name another place.") from None
+def _open_output(place: str | None, files: Sequence[Path], overwrite: bool) -> tuple[Path | None, Guard]:
+    """Checked before the work. In `compare --html results/*.json` the shell makes the first report the page's name."""
+    guard, path = Guard(files, overwrite), None if place is None else output_path(place)
+    if path:
+        _check(path, guard)
+    return path, guard
 
 
-def _both_ends(path: Path) -> bytes:
-    """A report starts with its version, or ends with it once a tool has sorted its keys."""
-    with path.open("rb") as file:
-        head = file.read(_END_BYTES)
-        file.seek(max(len(head), path.stat().st_size - _END_BYTES))
-        return head + file.read(_END_BYTES)
+def _check(path: Path, guard: Guard) -> None:
+    with refusing(path):
+        guard.check(path)
 
 
-def _write(path: Path, text: str) -> None:
-    from genbench.report.store import write_document
-
-    write_document(path, text)
+def _write(path: Path, text: str, guard: Guard) -> None:
+    write_document(path, text, guard)
     click.echo(f"Wrote {path}", err=True)

@@ -8,12 +8,16 @@ from typing import Any
 import click
 
 from genbench.cli.flags import read_flags
+from genbench.cli.prompt_flags import prompt_sources
 from genbench.launch.fleet.shipment import PACKED_COMMAND, Shipment, pack, refuse_local_folders
 from genbench.plan.files import is_mounted_elsewhere, mounted_elsewhere
-from genbench.plan.options import OPTIONS
+from genbench.plan.options import OPTIONS, flag_of
+from genbench.plan.recorded_prompts import for_another_machine, missing_prompts, require_prompts, restore_prompts
 from genbench.plan.suites import builtin_names, load_suite
 from genbench.plan.sweep import build_plan
 from genbench.report.codec import load_report
+from genbench.report.output import expanded
+from genbench.report.schema import Report
 from genbench.runner.resuming import is_finished
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import WORKLOADS, Plan
@@ -45,7 +49,9 @@ def ship_plan(command: str, suite: str | None, flags: dict[str, Any], mounts: Se
         refuse_local_folders(plan, remedy)
     if not files:
         return replace(as_typed, plan=plan)
-    return replace(as_typed, arguments=(PACKED_COMMAND, *switches), variables=pack(plan), plan=plan)
+    return replace(
+        as_typed, arguments=(PACKED_COMMAND, *switches), variables=pack(for_another_machine(plan)), plan=plan
+    )
 
 
 def ship_arguments(arguments: Sequence[str], mounts: Sequence[str], hosts: int) -> Shipment:
@@ -84,9 +90,36 @@ def _ship_report(name: str, rest: list[str], flags: dict[str, Any], mounts: Sequ
     with mounted_elsewhere(mounts):
         if is_mounted_elsewhere(str(path)):
             return shipment
-    finished = is_finished(load_report(path)) and name == "resume"
-    words = [Shipment.place_of(path) if Path(word) == path else word for word in rest]
-    return Shipment((name, *words), expects_report=shipment.expects_report and not finished, report=path)
+    report = load_report(path)
+    finished = is_finished(report) and name == "resume"
+    words = [Shipment.place_of(path) if expanded(word) == path else word for word in rest]
+    with mounted_elsewhere(mounts):
+        variables = {} if finished else _packed_prompts(report, path, flags)
+        words = _without_local_prompts(words)
+    return Shipment((name, *words), variables, expects_report=shipment.expects_report and not finished, report=path)
+
+
+def _packed_prompts(report: Report, path: Path, flags: dict[str, Any]) -> dict[str, str]:
+    """The text that the report lacks, unless the container has its files."""
+    lacked, sources = missing_prompts(report.plan), prompt_sources(flags)
+    here = [each for each in sources if not is_mounted_elsewhere(str(each.path))]
+    restore_prompts(report, path, here)
+    missing = missing_prompts(report.plan)
+    if not lacked or (missing and (here != sources or all(is_mounted_elsewhere(each.path or "") for each in missing))):
+        return {}
+    require_prompts(report.plan)
+    return pack(for_another_machine(report.plan))
+
+
+def _without_local_prompts(words: list[str]) -> list[str]:
+    kept, rest = [], iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if flag not in map(flag_of, _FILE_FLAGS):
+            kept.append(word)
+        elif is_mounted_elsewhere(file := value if equals else next(rest, "")):
+            kept += [flag, file]
+    return kept
 
 
 def _words(flag: str, given: bool | Sequence[str] | None) -> list[str]:

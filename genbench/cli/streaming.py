@@ -1,12 +1,10 @@
 """The destination of a run on one of a fleet's machines: its log."""
 
-import os
 import re
 import secrets
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import click
 
@@ -14,13 +12,7 @@ from genbench.analysis.tables import report_text
 from genbench.cli.destination import Destination
 from genbench.report.codec import dump_report
 from genbench.report.schema import Report
-from genbench.report.stream import STREAM_VARIABLE, Attachment, Encoder, ReportText
-
-
-def open_destination(output: str | None, warn: Callable[[str], None], *, is_file: bool = False) -> Destination:
-    if label := os.environ.get(STREAM_VARIABLE):
-        return StreamedDestination(label, Path(output).stem if output and is_file else None, warn)
-    return Destination(output, warn, is_file=is_file)
+from genbench.report.stream import Attachment, Encoder, ReportText
 
 
 class StreamedDestination(Destination):

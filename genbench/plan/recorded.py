@@ -1,14 +1,14 @@
 """The plan that a report holds. It may be a stranger's, so each value must pass its flag's own parser."""
 
-import getpass
+import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from genbench.plan import chats, files, values
+from genbench.plan import chats, values
 from genbench.plan.options import OPTIONS
 from genbench.plan.sweep import check_model
+from genbench.report.redaction import restored_paths
 from genbench.report.schema import Case, Report
 from genbench.spec import shapes
 from genbench.spec.errors import BadInput
@@ -45,12 +45,16 @@ def recorded_plan(report: Report, moved: Mapping[str, ModelRef] | None = None, d
     if data and len(folders) != 1:
         raise BadInput(f"--data stands for a report's one folder of data, and this has {len(folders)}. Drop it.")
     cases = []
+    # Finding a redacted path may take a search, so each is looked for once.
+    models = {
+        pair: _model_here(pair[0], ran.get(pair), moved or {})
+        for pair in {(work.model, work.seed): None for work in requests.values()}
+    }
+    data_here = {folder: data or find_again(folder, os.path.isdir, "the data's folder", "--data") for folder in folders}
     for planned in plan.cases:
-        ref, case = planned.work.model, ran.get((planned.work.model, planned.work.seed))
-        here = (moved or {}).get(case.work.model or "") if case else None
-        work = planned.work.model_copy(update={"model": here or located(ref, case)})
+        work = planned.work.model_copy(update={"model": models[planned.work.model, planned.work.seed]})
         if isinstance(work, TrainRequest) and work.data:
-            work = work.model_copy(update={"data": data or _data_here(work.data)})
+            work = work.model_copy(update={"data": data_here[work.data]})
         cases.append(planned.model_copy(update={"work": work}))
     return plan.model_copy(update={"cases": cases, "settings": plan.settings.model_copy()})
 
@@ -63,15 +67,29 @@ def located(ref: ModelRef, case: Case | None) -> ModelRef:
         return ModelRef(kind="shape", name=ref.name, random_weights=True)
     if ref.kind == "hub":
         return _hub_model(ref.name, revision if _COMMIT.fullmatch(revision or "") else ref.revision, ref.random_weights)
-    folder = _unredacted(ref.path or "")
-    with suppress(OSError, ValueError):
-        if folder.is_absolute() and (folder.is_file() if ref.kind == "file" else folder.is_dir()):
-            source = ref.source_model and located(ref.source_model, case)
-            return ref.model_copy(update={"path": str(folder), "source_model": source})
-    raise BadInput(
-        f"the model's {ref.kind} {ref.path} is not here. Put it back, or name its place to `verify` or `replay` "
-        "with --model."
-    )
+    is_there = os.path.isfile if ref.kind == "file" else os.path.isdir
+    path = find_again(ref.path or "", is_there, f"the model's {ref.kind}", "--model", ref.name)
+    return ref.model_copy(update={"path": path, "source_model": ref.source_model and located(ref.source_model, case)})
+
+
+def find_again(recorded: str, is_there: Callable[[Path], bool], what: str, flag: str, name: str = "") -> str:
+    """The path that a report holds redacted. `name` is its end, where that is known."""
+    found = [each for each in restored_paths(recorded) if is_there(each)]
+    found = [each for each in found if str(each).endswith(f"/{name}")] or found
+    if len(found) > 1:
+        raise BadInput(f"{what} {recorded} may be {found[0]} or {found[1]}. Name it with {flag}.")
+    if not found:
+        raise BadInput(f"{what} {recorded} is not here. Put it back, or name its place with {flag}.")
+    return values.valid_unicode(str(found[0]))
+
+
+def input_paths(plan: Plan) -> list[Path]:
+    """The files and folders of this machine that its cases read, whether it is redacted or not."""
+    paths = {plan.settings.wav}
+    for work in {case.work for case in plan.cases}:
+        paths |= {each.path for each in (work.model, work.model.source_model, prompt_of(work)) if each}
+        paths |= {work.data} if isinstance(work, TrainRequest) else set()
+    return [found for path in paths if path for found in restored_paths(path)]
 
 
 def source_checkpoint(ref: ModelRef, case: Case) -> ModelRef:
@@ -86,18 +104,8 @@ def source_checkpoint(ref: ModelRef, case: Case) -> ModelRef:
     raise BadInput(f"{ref.name} holds only the compiled {name}. Run `genbench verify --model` with that checkpoint.")
 
 
-def _unredacted(path: str) -> Path:
-    """The report hides the home folder and the user's name."""
-    with suppress(KeyError, OSError):
-        path = path.replace("/<user>", f"/{getpass.getuser()}")
-    return files.locate(path, Path())
-
-
-def _data_here(path: str) -> str:
-    with suppress(OSError, ValueError):
-        if (folder := _unredacted(path)).is_absolute() and folder.is_dir():
-            return str(folder)
-    raise BadInput(f"the data's folder {path} is not here. Put it back, or name its place to `replay` with --data.")
+def _model_here(ref: ModelRef, case: Case | None, moved: Mapping[str, ModelRef]) -> ModelRef:
+    return (moved.get(case.work.model or "") if case else None) or located(ref, case)
 
 
 def _hub_model(name: str, revision: str | None, random_weights: bool) -> ModelRef:
@@ -139,7 +147,8 @@ def _values_of(case: PlannedCase, plan: Plan) -> dict[str, object]:
     if isinstance(work, TextRequest):
         prompt = work.prompt
         is_chat = prompt is not None and prompt.kind == "chat"
-        if (work.prompt_tokens is None) != is_chat or (
+        has_length = work.prompt_tokens is not None
+        if (has_length if is_chat else not (has_length or prompt)) or (
             prompt and (prompt.key not in plan.prompts or work.model.kind == "shape")
         ):
             raise BadInput(f"case {case.id} lacks its prompt.")

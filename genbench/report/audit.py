@@ -1,4 +1,4 @@
-"""Whether a report's figures follow from its own samples."""
+"""Whether a report holds all that it planned, and its figures follow from its own samples."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,40 @@ from genbench.report.context import put_in_context
 from genbench.report.metrics import compute_metrics
 from genbench.report.regret import outputs_of
 from genbench.report.schema import Case, Energy, Measured, Metric, Quality, Report
+from genbench.report.utilization import share_of_dtype
 from genbench.spec.base import digest
 from genbench.spec.case import TRAINING_PASSES, TextWork, TrainWork
+from genbench.spec.plan import PlannedCase, Request
 
 # Another machine's logarithms may differ in the last digits.
 _TOLERANCE = 1e-6
+
+
+def missing_cases(report: Report) -> list[PlannedCase]:
+    """Those that the plan has for the report's target, and the report lacks."""
+    held = {case.id: case for case in report.cases}
+    planned = report.plan.on_target(report.environment.target).cases
+    if report.merged_cases is not None:
+        accounted_for = {*held, *report.merged_cases}
+        return [each for each in planned if each.id not in accounted_for]
+    # The report does not say which were merged, so each that could have been is taken to be.
+    missing: list[PlannedCase] = []
+    earlier: dict[Request, list[tuple[PlannedCase, Case]]] = {}
+    for each in planned:
+        if case := held.get(each.id):
+            earlier.setdefault(each.work, []).append((each, case))
+        elif not any(_could_stand_for(each, *pair, report) for pair in earlier.get(each.work, ())):
+            missing.append(each)
+    return missing
+
+
+def _could_stand_for(absent: PlannedCase, planned: PlannedCase, case: Case, report: Report) -> bool:
+    on_neuron = report.environment.target == "neuron"
+    # There several names mean one engine, and a compiled folder settles the rest.
+    settled = ("quantization", "threads") if on_neuron else ("quantization", "threads", "dtype")
+    asked = ((getattr(absent.variant, name), getattr(case.variant, name)) for name in settled)
+    same_engine = on_neuron or absent.variant.engine == planned.variant.engine
+    return same_engine and all(wish in (None, "auto", ran) for wish, ran in asked)
 
 
 def malformations(case: Case) -> Iterator[str]:
@@ -50,6 +79,8 @@ def _wrong_tokens(case: Case, work: TextWork) -> Iterator[str]:
     def has_shape(rows: list[list[int]] | None, length: int | None) -> bool:
         return bool(rows and length and len(rows) == work.batch_size and all(len(row) == length for row in rows))
 
+    if case.sealed_tokens:
+        return  # They cannot be read without the prompt.
     if not has_shape(case.prompt_token_ids, work.prompt_tokens) or digest(case.prompt_token_ids) != work.input_hash:
         yield "its prompts are not those that its work names"
     if not (case.output_token_ids and all(has_shape(rows, work.new_tokens) for rows in outputs_of(case))):
@@ -63,6 +94,25 @@ def _bears_out_a_pass(quality: Quality) -> bool:
         return quality.loss.falls and quality.loss.matches_eager
     worst, limit = quality.worst_window_nats, quality.limit_nats
     return worst is not None and limit is not None and worst <= limit
+
+
+def departures_from_plan(report: Report) -> Iterator[str]:
+    for each in missing_cases(report):
+        work = each.work.unresolved()
+        yield (
+            f"the planned case {each.id} ({each.work.model.name}, {work.size_words}, batch {each.work.batch_size}) "
+            "is not in the report. `genbench resume` runs it"
+        )
+    planned = {each.id for each in report.plan.on_target(report.environment.target).cases}
+    for case in report.cases:
+        if case.id not in planned:
+            yield f"case {case.id} is not in the report's plan"
+        elif report.status == "complete" and _lacks_repeats(case, report):
+            yield f"the run is said to be complete, and case {case.id} lacks repeats. `genbench resume` runs them"
+
+
+def _lacks_repeats(case: Case, report: Report) -> bool:
+    return case.status == "pending" or (case.status == "ok" and len(case.samples) < report.plan.settings.repeats)
 
 
 def mismatches(report: Report) -> dict[str, list[str]]:
@@ -80,6 +130,7 @@ def mismatches(report: Report) -> dict[str, list[str]]:
             case.metrics = metrics
     put_in_context(again)
     for stored, fresh in zip(report.cases, again.cases, strict=True):
+        fresh.metrics |= share_of_dtype(stored, fresh, report.environment)
         found[stored.id] = found[stored.id] or [
             f"{name} is stored as {_words(stored.metrics.get(name))}, "
             f"and the samples give {_words(fresh.metrics.get(name))}"

@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from genbench.report.formulas import formulas_of
 from genbench.report.loader_overhead import OVERHEADS
+from genbench.report.privacy import private_prompts, without_prompts
 from genbench.report.redaction import make_redactor
 from genbench.report.schema import SCHEMA_VERSION, Measured, Metric, Report
 from genbench.spec.errors import BadInput
@@ -30,8 +31,8 @@ _LEAST, _MOST = 1e-60, 1e60
 
 
 def dump_report(report: Report) -> str:
-    """Strict, redacted JSON, with each list of numbers on one line."""
-    text = report.model_dump_json(indent=2, context={"redact": make_redactor()})
+    """Strict, redacted JSON without the user's prompts, with each list of numbers on one line."""
+    text = without_prompts(report).model_dump_json(indent=2, context={"redact": make_redactor()})
     return _NUMBER_LIST.sub(lambda match: "".join(match[0].split()), text) + "\n"
 
 
@@ -59,6 +60,9 @@ def load_report(path: Path) -> Report:
             faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         if fault := next(faults, None):
             raise BadInput(f"{path} is not a whole genbench report ({fault}). {_REMEDY}")
+    if any(prompt.key in report.plan.prompts for prompt in private_prompts(report.plan).values()):
+        # Saving it again must not drop what may be their only copy.
+        report.plan.settings.keep_prompts = True
     return report
 
 
@@ -66,7 +70,7 @@ def load_figures(path: Path) -> Report:
     """Without its samples and tokens, which are most of its memory. It must never be saved."""
     report = load_report(path)
     for case in report.cases:
-        case.samples, case.prompt_token_ids, case.output_token_ids = [], None, None
+        case.samples, case.prompt_token_ids, case.output_token_ids, case.sealed_tokens = [], None, None, None
     return report
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from genbench.analysis.differences import between, machine_facts
+from genbench.report.audit import missing_cases
 from genbench.report.metrics import compute_metrics
+from genbench.report.precision import repeats_left
 from genbench.report.regret import awaits_check
 from genbench.report.schema import Case, Report
 from genbench.runner.profiles import awaits_profile
@@ -20,7 +22,8 @@ _MEMORY_TOLERANCE = 0.01
 def is_finished(report: Report) -> bool:
     return (
         report.status == "complete"
-        and not any(_needs_repeats(case, report) or awaits_profile(case, report) for case in report.cases)
+        and not missing_cases(report)
+        and not any(repeats_left(case, report.plan.settings) or awaits_profile(case, report) for case in report.cases)
         and not any(map(_host_failed, report.cases))
         and not any(map(lacks_files, report.recordings))
         and (report.plan.settings.no_check or not any(map(awaits_check, report.cases)))
@@ -28,18 +31,20 @@ def is_finished(report: Report) -> bool:
 
 
 def carry_over(earlier: Report, fresh: Report) -> Report:
-    """`earlier`, with the cases that never started as they were surveyed just now. Raises BadInput."""
+    """`earlier`, with the cases that it lacks or that never started as they were surveyed just now. Raises BadInput."""
     _refuse_another_machine(earlier, fresh)
     surveyed = {case.id: case for case in fresh.cases}
     cases = []
     for case in (_reopened(each, surveyed.get(each.id)) for each in earlier.cases):
-        if _needs_repeats(case, earlier) or awaits_check(case) or awaits_profile(case, earlier):
+        if repeats_left(case, earlier.plan.settings) or awaits_check(case) or awaits_profile(case, earlier):
             now = surveyed.get(case.id)
             _refuse_other_work(case, now)
             cases.append(now if now and case.status == "pending" else case)
         else:
             cases.append(case)
     changes = {"status": "running", "finished_at": None, "resumed_at": [*earlier.resumed_at, fresh.started_at]}
+    if missing := [each.id for each in missing_cases(earlier)]:
+        return _with_missing(earlier.model_copy(update=changes | {"cases": cases}), missing, surveyed)
     return earlier.model_copy(update=changes | {"cases": cases})
 
 
@@ -59,6 +64,25 @@ def warn_of_other_work(recorded: Report, fresh: Report, warn: Callable[[str], No
             warn(f"{model}: {what} differ from the recorded run's, so these cases will not compare with it")
 
 
+def _with_missing(report: Report, missing: list[str], surveyed: dict[str, Case]) -> Report:
+    """Each in its place in the plan, and on the very model that the others ran."""
+    models = {
+        planned.id: (planned.work.model, planned.work.seed, planned.work.workload) for planned in report.plan.cases
+    }
+    ran = {models.get(case.id): case.work.model for case in report.cases if case.work.workload != "audio"}
+    added = [surveyed[case_id] for case_id in missing if case_id in surveyed]
+    for case in added:
+        if len({ran.get(models[case.id]), case.work.model} - {None}) > 1:
+            raise BadInput(f"case {case.id}, on {case.model.name}, would now differ in model. {_INSTEAD}")
+    order = {case_id: at for at, case_id in enumerate(models)}
+    report.cases = sorted([*report.cases, *added], key=lambda case: order.get(case.id, len(order)))
+    held = {case.id for case in report.cases}
+    report.merged_cases = [
+        each.id for each in report.plan.on_target(report.environment.target).cases if each.id not in held
+    ]
+    return report
+
+
 def _host_failed(case: Case) -> bool:
     """Its model could not be read, or a disk or the network failed under it."""
     return case.status == "error" and (case.work.model is None or HOST_FAULT in [each.code for each in case.warnings])
@@ -74,10 +98,6 @@ def _reopened(case: Case, now: Case | None) -> Case:
     case = case.model_copy(update={"status": "ok" if case.samples else "pending", "reason": None, "warnings": warnings})
     case.metrics = compute_metrics(case)
     return case
-
-
-def _needs_repeats(case: Case, report: Report) -> bool:
-    return case.status == "pending" or (case.status == "ok" and len(case.samples) < report.plan.settings.repeats)
 
 
 def _refuse_another_machine(earlier: Report, fresh: Report) -> None:

@@ -6,7 +6,7 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
-from genbench.report.store import give_to_owner_of
+from genbench.report.output import give_to_owner_of
 from genbench.runner.compile_cache import compile_cache
 from genbench.runner.temporary import temporary_folder
 from genbench.targets.cache import cache_root

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from genbench.report.store import how_to_mend
+from genbench.report.output import how_to_mend
 from genbench.spec.base import digest
 from genbench.spec.errors import BadInput
 from genbench.targets.cgroup import read_system_file

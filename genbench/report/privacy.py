@@ -1,0 +1,92 @@
+"""Keeping the user's own prompts out of a report, with the token ids that spell them or may echo them.
+
+`verify` and `resume` still need those ids, and the generated ones cannot be made again. So they are encrypted, with
+the prompt's text as the key: they tell nothing to a reader who lacks it, beyond what its hash does.
+"""
+
+import hashlib
+import hmac
+import zlib
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from contextlib import suppress
+from functools import lru_cache
+
+from genbench.report.schema import Case, Report, TokenRows
+from genbench.spec.base import Data
+from genbench.spec.plan import MAX_CASES, Plan, Prompt, prompt_of
+
+_TAG_BYTES = 16
+_MOST_BYTES = 2**30
+
+
+class _Tokens(Data):
+    prompt: TokenRows | None = None
+    output: TokenRows | None = None
+    # By their place in `samples`, for the repeats that gave others.
+    repeats: dict[int, TokenRows] = {}
+
+
+def private_prompts(plan: Plan) -> dict[str, Prompt]:
+    """By case id."""
+    return {case.id: prompt for case in plan.cases if (prompt := prompt_of(case.work)) and not prompt.builtin}
+
+
+def without_prompts(report: Report) -> Report:
+    """The report as it may be shared. `report` itself is left as it is."""
+    plan = report.plan
+    if plan.settings.keep_prompts or not (private := private_prompts(plan)):
+        return report
+    texts = {case_id: plan.prompts.get(prompt.key) for case_id, prompt in private.items()}
+    cases = [_sealed(case, text) if (text := texts.get(case.id)) else case for case in report.cases]
+    builtin = {prompt.key for case in plan.cases if (prompt := prompt_of(case.work)) and prompt.builtin}
+    public = {key: plan.prompts[key] for key in sorted(builtin) if key in plan.prompts}
+    return report.model_copy(update={"cases": cases, "plan": plan.model_copy(update={"prompts": public})})
+
+
+def unseal_tokens(report: Report) -> None:
+    """Of each case whose text the plan holds again. One whose seal is broken is left with no ids, as damaged."""
+    private = private_prompts(report.plan)
+    for case in report.cases:
+        if case.sealed_tokens and case.id in private and (text := report.plan.prompts.get(private[case.id].key)):
+            tokens = _opened(case.sealed_tokens, text)
+            case.sealed_tokens, case.prompt_token_ids, case.output_token_ids = None, tokens.prompt, tokens.output
+            for at, repeat in enumerate(case.samples):
+                repeat.output_token_ids = tokens.repeats.get(at)
+
+
+def _sealed(case: Case, text: str) -> Case:
+    repeats = {at: each.output_token_ids for at, each in enumerate(case.samples) if each.output_token_ids}
+    if not (case.prompt_token_ids or case.output_token_ids or repeats):
+        return case
+    tokens = _Tokens.model_construct(prompt=case.prompt_token_ids, output=case.output_token_ids, repeats=repeats)
+    plain = zlib.compress(tokens.model_dump_json().encode(), 1)
+    tag = _tag(plain, text)
+    samples = [each.model_copy(update={"output_token_ids": None}) for each in case.samples]
+    emptied = {"prompt_token_ids": None, "output_token_ids": None, "samples": samples}
+    return case.model_copy(update=emptied | {"sealed_tokens": urlsafe_b64encode(tag + _xor(plain, tag, text)).decode()})
+
+
+def _opened(sealed: str, text: str) -> _Tokens:
+    with suppress(ValueError, zlib.error):
+        raw = urlsafe_b64decode(sealed)
+        tag = raw[:_TAG_BYTES]
+        plain = _xor(raw[_TAG_BYTES:], tag, text)
+        if _tag(plain, text) == tag:
+            return _Tokens.model_validate_json(zlib.decompressobj().decompress(plain, _MOST_BYTES))
+    return _Tokens()
+
+
+def _tag(plain: bytes, text: str) -> bytes:
+    """It is the nonce too, as in SIV, so that equal ids are saved alike and no others share a key stream."""
+    return hmac.digest(_key(text), plain, "sha256")[:_TAG_BYTES]
+
+
+def _xor(data: bytes, tag: bytes, text: str) -> bytes:
+    stream = hashlib.shake_256(_key(text) + tag).digest(len(data))
+    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
+
+
+@lru_cache(maxsize=MAX_CASES)
+def _key(text: str) -> bytes:
+    """The report holds the text's plain SHA-256, from which this must not follow."""
+    return hmac.digest(b"genbench sealed tokens", text.encode(), "sha256")
