@@ -229,7 +229,7 @@ def test_scaled_positions_give_the_context_that_vllm_reckons(tmp_path, rope, con
     folder = save_checkpoint(tmp_path / "model", "qwen2", max_position_embeddings=32)
     saved = {key: value for key, value in json.loads((folder / "config.json").read_text()).items() if "rope" not in key}
     (folder / "config.json").write_text(json.dumps(saved | {"rope_scaling": rope}))
-    (case,) = run_cases(model=folder, engine="eager", prompt_tokens=64, new_tokens=8)
+    (case,) = run_cases(model=folder, engine="generate", prompt_tokens=64, new_tokens=8)
     assert (case.model.context_length, case.status) == (context, "ok" if context > 72 else "unsupported")
 
 

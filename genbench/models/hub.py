@@ -20,7 +20,7 @@ from huggingface_hub import (
     hf_hub_url,
     try_to_load_from_cache,
 )
-from huggingface_hub import utils as hub_utils
+from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore[attr-defined]
 
 from genbench.models import checkpoint
 from genbench.models.checkpoint import FindWeights
@@ -130,8 +130,7 @@ def _retried(url: str, call: Callable[[], Answer]) -> Answer:
                 raise
         # The Hub may answer for a file while the store behind it does not.
         time.sleep(attempt)
-        headers = hub_utils.build_hf_headers()
-        hub_utils.http_backoff("HEAD", url, retry_on_status_codes=_BUSY, headers=headers, timeout=_ANSWER_TIMEOUT_S)
+        http_backoff("HEAD", url, retry_on_status_codes=_BUSY, headers=build_hf_headers(), timeout=_ANSWER_TIMEOUT_S)
     return call()
 
 

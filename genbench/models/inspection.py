@@ -97,8 +97,12 @@ def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
     if source.folder is None:
         return AutoConfig.for_model(**deepcopy(source.config))
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
-    if transformers.__version__.startswith("4.") and source.config.get("rope_parameters"):
-        backport_rope(config, source.config["rope_parameters"])
+    if transformers.__version__.startswith("4."):
+        if source.config.get("rope_parameters"):
+            backport_rope(config, source.config["rope_parameters"])
+        if config.model_type == "llama4":
+            # Its from_config would hand the text model the whole multimodal config.
+            config = config.text_config
     drop_run_hints(config)
     if source.adapter:
         for part in (config, config.get_text_config(decoder=True)):

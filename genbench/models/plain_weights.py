@@ -67,7 +67,8 @@ def _write(source: ModelSource, folder: Path) -> None:
                 f"{source.ref.name} needs {format_bytes(needed)} of disk for its plain weights, and the cache has "
                 f"{format_bytes(free)} free. Free some, or point GENBENCH_CACHE (in a container, /cache) elsewhere."
             )
-        staged, places = scratch / "model", {}
+        staged = scratch / "model"
+        places: dict[str, str] = {}
         staged.mkdir()
         for path in own.glob("*.py"):
             shutil.copyfile(path, staged / path.name)

@@ -36,13 +36,16 @@ class HubServer(ThreadingHTTPServer):
 
     def serve_this_process(self, monkeypatch):
         """The client read its environment when it was imported."""
-        from huggingface_hub import constants, utils
+        from huggingface_hub import HfApi, constants, file_download, utils
 
         endpoint = self.env["HF_ENDPOINT"]
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         changes = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (changes | {"HF_HUB_CACHE": f"{self.env['HF_HOME']}/hub"}).items():
             monkeypatch.setattr(constants, name, value)
+        # Before 1.0, this module has a copy of its own.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert HfApi().endpoint == endpoint and file_download.hf_hub_url("a/b", "c").startswith(endpoint)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         # Before 1.0, a session that was made offline stays so.
         reset = getattr(utils, "reset_sessions", lambda: None)
