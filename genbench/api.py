@@ -130,7 +130,9 @@ def run(
         watcher = stack.enter_context(open_progress() if progress else SilentProgress())
         save = partial(_save, store) if store else lambda _: None
         attach = store.attach if store and not store.is_stream else None
-        report = Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code, attach=attach).run()
+        append = partial(_append, store) if store else None
+        supervisor = Supervisor(plan, save, watcher, trust_remote_code=trust_remote_code, attach=attach, append=append)
+        report = supervisor.run()
     return without_prompts(report)
 
 
@@ -178,7 +180,18 @@ def _save(store: ReportStore, report: Report) -> None:
     except OSError as error:
         if not any(case.samples for case in report.cases):
             raise store.refusal(error) from None
-        warnings.warn(f"cannot update {store.path} ({error.strerror}). The last good report stays.", stacklevel=1)
+        _warn_of_lag(store, error)
+
+
+def _append(store: ReportStore, line: str) -> None:
+    try:
+        store.append(line)
+    except OSError as error:
+        _warn_of_lag(store, error)
+
+
+def _warn_of_lag(store: ReportStore, error: OSError) -> None:
+    warnings.warn(f"cannot update {store.path} ({error.strerror}). The last good report stays.", stacklevel=1)
 
 
 def _read_options(options: dict[str, object]) -> Values:

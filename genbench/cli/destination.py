@@ -59,21 +59,19 @@ class Destination:
         except OSError as error:
             if not self._saved_once:
                 raise self._store.refusal(error) from None
-            if self._store.is_stream:
-                self._warn(
-                    f"cannot write to {self._store.path} ({error.strerror}), so the report is on standard output."
-                )
-            elif not self.save_failed:
-                self._warn(
-                    f"cannot update {self._store.path} ({error.strerror}). The last good report stays there, and the "
-                    f"run goes on. {how_to_mend(error, self._store.folder)}, and the next save catches up; "
-                    "otherwise the whole report is printed at the end."
-                )
-            self._failure = error
+            self._note_failure(self._store, error)
         else:
             if self.save_failed:
                 self._warn(f"{self._store.path} could be saved again, and has caught up.")
             self._saved_once, self._failure = True, None
+
+    def append(self, line: str) -> None:
+        """To the report's journal."""
+        if self._store:
+            try:
+                self._store.append(line)
+            except OSError as error:
+                self._note_failure(self._store, error)
 
     @property
     def attach(self) -> Callable[[str, bytes], str] | None:
@@ -95,6 +93,17 @@ class Destination:
                 f"The whole one is on standard output. {how_to_mend(self._failure, path.parent)}, and either save "
                 f"that, or run `genbench resume {shlex.quote(str(path))}`, which measures again what the file lacks."
             )
+
+    def _note_failure(self, store: ReportStore, error: OSError) -> None:
+        if store.is_stream:
+            self._warn(f"cannot write to {store.path} ({error.strerror}), so the report is on standard output.")
+        elif not self.save_failed:
+            self._warn(
+                f"cannot update {store.path} ({error.strerror}). The last good report stays there, and the "
+                f"run goes on. {how_to_mend(error, store.folder)}, and the next save catches up; "
+                "otherwise the whole report is printed at the end."
+            )
+        self._failure = error
 
 
 def _is_mounted(folder: Path) -> bool:

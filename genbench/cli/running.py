@@ -60,6 +60,7 @@ def run_to(
         resumed=resumed,
         like=like,
         attach=destination.attach,
+        append=destination.append,
     )
     try:
         with interruptible(), progress:

@@ -12,7 +12,7 @@ from genbench.analysis.tables import report_text
 from genbench.cli.destination import Destination
 from genbench.report.codec import dump_report
 from genbench.report.schema import Report
-from genbench.report.stream import Attachment, Encoder, ReportText
+from genbench.report.stream import Attachment, Encoder, JournalLine, ReportText
 
 
 class StreamedDestination(Destination):
@@ -28,6 +28,9 @@ class StreamedDestination(Destination):
             name = "-".join(re.sub(r"[^A-Za-z0-9_.]+", "-", word).strip("-.")[:60] or "run" for word in words)
             self._stem = f"{name}-{report.started_at:%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
         self._encoder.send_report(ReportText(self._stem, dump_report(report), is_last=report.status != "running"))
+
+    def append(self, line: str) -> None:
+        self._encoder.send_journal_line(JournalLine(line))
 
     @property
     def attach(self) -> Callable[[str, bytes], str]:

@@ -11,7 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from genbench.report.context import put_in_context
 from genbench.report.formulas import formulas_of
+from genbench.report.journal import catch_up
 from genbench.report.loader_overhead import OVERHEADS
 from genbench.report.privacy import private_prompts, without_prompts
 from genbench.report.redaction import make_redactor
@@ -55,11 +57,14 @@ def load_report(path: Path) -> Report:
             raise BadInput(f"{path} is over the limit of {MAX_CASES:,} cases. {_REMEDY}")
         try:
             report = Report.model_validate(data)
+            has_journal = catch_up(report, path)
             faults = _impossible_figures(report)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         if fault := next(faults, None):
             raise BadInput(f"{path} is not a whole genbench report ({fault}). {_REMEDY}")
+        if has_journal:
+            put_in_context(report)
     if any(prompt.key in report.plan.prompts for prompt in private_prompts(report.plan).values()):
         # Saving it again must not drop what may be their only copy.
         report.plan.settings.keep_prompts = True

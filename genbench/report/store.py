@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from genbench.report.codec import dump_report
+from genbench.report.journal import Journal
 from genbench.report.output import (
     Guard,
     draft,
@@ -43,6 +44,7 @@ class ReportStore:
         # The file as last saved, locked: that tells a live run's report from a killed one's.
         self._held: BinaryIO | None = None
         self._is_ours = False
+        self._journal: Journal | None = None
         try:
             if not output.is_dir():
                 self._open(output, is_file=is_file or output.suffix.lower() == ".json")
@@ -81,6 +83,13 @@ class ReportStore:
                 raise
         self.close()
         self._held, self._is_ours = held, True
+        assert self.real is not None
+        self._journal = Journal(self.real)
+
+    def append(self, line: str) -> None:
+        """To the journal of the report as last saved. A device or a pipe has none."""
+        if self._journal:
+            self._journal.append(line)
 
     def attach(self, ending: str, content: bytes) -> str:
         """Write a file beside the saved report and named after it. Returns its name."""

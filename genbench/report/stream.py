@@ -1,7 +1,7 @@
 """A growing report as lines of a log, which is all that a pod or a remote container shares with its starter.
 
 A message is compressed JSON, cut into lines that bear their run's id and their numbers. It holds a file that goes
-beside the report, or the report's text in parts, where a number stands for that part of the text before.
+beside the report, a line of its journal, or its text in parts, where a number stands for that part of the text before.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import secrets
 import zlib
 from base64 import b64decode, b64encode
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,10 +36,18 @@ class ReportText:
 
 
 @dataclass(frozen=True)
+class JournalLine:
+    text: str
+
+
+@dataclass(frozen=True)
 class Attachment:
     stem: str
     ending: str
     content: bytes
+
+
+Message = ReportText | JournalLine | Attachment
 
 
 class Encoder:
@@ -62,6 +71,9 @@ class Encoder:
         self._parts, self._parts_sent_as = {part: at for at, part in enumerate(parts)}, self._sent
         if whole:
             self._until_whole = max(size, _WHOLE_EVERY)
+
+    def send_journal_line(self, line: JournalLine) -> None:
+        self._send(journal=line.text)
 
     def send_attachment(self, file: Attachment) -> None:
         self._send(stem=file.stem, ending=file.ending, content=b64encode(file.content).decode())
@@ -88,9 +100,11 @@ class Decoder:
         self._pieces: list[str] = []
         self._parts: list[str] = []
         self._parts_came_as = 0
+        # The numbers of the journal lines that came out since the last report, in order.
+        self._journal: list[int] = []
         self._decoded: set[int] = set()
 
-    def read(self, line: str) -> ReportText | Attachment | None:
+    def read(self, line: str) -> Message | None:
         match = _LINE.search(line)
         if not match:
             return None
@@ -107,21 +121,31 @@ class Decoder:
             found = self._understand(number, json.loads(_expanded("".join(self._pieces))))
         except (ValueError, LookupError, TypeError, RecursionError, zlib.error):
             return None
-        if found:
+        if found and not isinstance(found, JournalLine):
             self._decoded.add(number)
         return found
 
-    def _understand(self, number: int, message: dict[str, Any]) -> ReportText | Attachment | None:
+    def _understand(self, number: int, message: dict[str, Any]) -> Message | None:
         if "ending" in message:
             return Attachment(str(message["stem"]), str(message["ending"]), b64decode(message["content"]))
+        if "journal" in message:
+            return JournalLine(str(message["journal"])) if self._takes_journal_line(number) else None
         if number < self._parts_came_as or message["after"] not in (None, self._parts_came_as):
             return None
         parts = [part if isinstance(part, str) else self._parts[part] for part in message["parts"]]
         if sum(map(len, parts)) > _MOST_BYTES:
             return None
         report = ReportText(str(message["stem"]), "".join(parts), bool(message["last"]))
-        self._parts, self._parts_came_as = parts, number
+        self._parts, self._parts_came_as, self._journal = parts, number, []
         return report
+
+    def _takes_journal_line(self, number: int) -> bool:
+        """Each builds on those before it. So after one that comes late, or a late report, the later ones come again."""
+        at = bisect_left(self._journal, number)
+        if not 0 < self._parts_came_as < number or number in self._journal[at : at + 1]:
+            return False
+        self._journal[at:] = [number]
+        return True
 
 
 def run_of(line: str) -> str | None:

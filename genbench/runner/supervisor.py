@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 from genbench.plan.recorded import source_checkpoint
-from genbench.report.context import put_in_context
 from genbench.report.metrics import compute_metrics
 from genbench.report.regret import apply_verdict, awaits_check
 from genbench.report.schema import Case, Fallback, Report
 from genbench.runner import worker_environment
 from genbench.runner.artifacts import announce_compiles
+from genbench.runner.autosave import Autosave
 from genbench.runner.checking import Checker, unchecked
 from genbench.runner.errands import Errands
 from genbench.runner.estimate import Estimator
@@ -58,11 +58,12 @@ class Supervisor:
         resumed: Report | None = None,
         like: Report | None = None,
         attach: Attach | None = None,
+        append: Callable[[str], None] | None = None,
     ) -> None:
-        """`attach` saves a file beside the report."""
+        """`attach` saves a file beside the report, and `append` adds a line to its journal."""
         self._attach = attach
         self._plan = plan
-        self._write = save
+        self._autosave = Autosave(save, append)
         self._resumed = resumed
         self._like = like
         self._progress = progress
@@ -85,7 +86,7 @@ class Supervisor:
         self.report = report
         early_end: str | None = "the supervisor failed"
         try:
-            self._save(report)
+            self._autosave.save_whole(report)
             self._progress.surveyed(report)
             self._measure_ceilings(surveyed, report)
             for tasks in grouped(self._tasks, lambda task: task.assignment.request.model):
@@ -140,9 +141,8 @@ class Supervisor:
         announce_compiles((task.assignment for task in self._tasks if task.repeats_left), self._progress)
         return report, result
 
-    def _save(self, report: Report) -> None:
-        put_in_context(report)
-        self._write(report)
+    def _save(self, report: Report, *changed: Task) -> None:
+        self._autosave.save(report, *(task.case for task in changed))
 
     def _measure_ceilings(self, surveyed: Surveyed, report: Report) -> None:
         environment = report.environment
@@ -168,7 +168,7 @@ class Supervisor:
                 task.download_s = result.download_s
             else:
                 self._fail(task, result)
-        self._save(report)
+        self._save(report, *tasks)
 
     def _compile_ahead(self, tasks: list[Task], report: Report) -> None:
         waiting = (task for task in tasks if task.repeats_left)
@@ -181,7 +181,7 @@ class Supervisor:
             if isinstance(result, Failed):
                 for task in sharing:
                     self._fail(task, result)
-                self._save(report)
+                self._save(report, *sharing)
             else:
                 first.compile_s = result.compile_s
 
@@ -214,8 +214,8 @@ class Supervisor:
             for task in sharing:
                 if task.repeats_left:
                     self._progress.step(task.case, len(task.case.samples) + 1, *self._outlook())
-                    self._run_repeat(task)
-                    self._save(report)
+                    skipped = self._run_repeat(task)
+                    self._save(report, task, *skipped)
                     self._progress.finished(task.case)
             self._stop_worker()
 
@@ -236,7 +236,7 @@ class Supervisor:
                 if isinstance(result, Failed):
                     self._progress.warn(f"it could not be profiled: {result.reason}")
                 task.case.profile = keep_profile(task.case, result, self._attach)
-                self._save(report)
+                self._save(report, task)
             self._stop_worker()
 
     def _check_models(self, tasks: list[Task], target: str, report: Report) -> None:
@@ -255,13 +255,14 @@ class Supervisor:
         except (BadInput, CannotStart) as error:
             for case in cases:
                 case.quality = unchecked(str(error))
+            self._autosave.save(report, *cases)
             return
         checker = Checker(self._errands, target, settings.timeout_s, self._trust_remote_code)
         with closing(checker.check(cases, model)) as results:
             for case, quality, _ in results:
                 with uninterrupted():
                     apply_verdict(case, quality)
-                self._save(report)
+                self._autosave.save(report, case)
                 self._progress.checked(case)
 
     def _checkpoint_of(self, model: ModelInfo, case: Case, ref: ModelRef) -> ModelInfo:
@@ -273,7 +274,8 @@ class Supervisor:
             raise BadInput(f"{source.facts.name} is not the model that ran. Run `genbench verify --model` with that.")
         return source
 
-    def _run_repeat(self, task: Task) -> None:
+    def _run_repeat(self, task: Task) -> list[Task]:
+        """Returns the other tasks that its result ended."""
         watch, started = task.stopwatch, time.monotonic()
         running_before, compiling_before = watch.running_s, watch.compiling_s
         if task.search and not task.case.samples:
@@ -282,15 +284,15 @@ class Supervisor:
             result = self._ask(task, task.job(task.case.work.batch_size))
         if isinstance(result, Failed):
             task.fail(result)
-            for other in self._tasks if result.status == "oom" else ():
-                other.skip_if_larger_than(task)
-        elif isinstance(result, Sampled):
+            return [other for other in self._tasks if result.status == "oom" and other.skip_if_larger_than(task)]
+        if isinstance(result, Sampled):
             with uninterrupted():
                 task.record(result)
             running_s = watch.running_s - running_before
             cold = result.repeat.compilation is not None and result.repeat.compilation.cache == "cold"
             once_s = watch.compiling_s - compiling_before if cold else 0
             self._estimator.record(task.case, running_s, time.monotonic() - started - running_s - once_s)
+        return []
 
     def _run_largest_batch(self, task: Task) -> Result:
         search = task.search
@@ -356,4 +358,4 @@ class Supervisor:
                 task.note_early_end(early_end)
         report.status = "interrupted" if early_end else "complete"
         report.finished_at = datetime.now(UTC)
-        self._save(report)
+        self._autosave.save_whole(report)

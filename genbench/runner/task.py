@@ -124,14 +124,16 @@ class Task:
             self.case.warnings.append(Notice(code=HOST_FAULT, message=message, remedy=remedy))
         self._set_status("error" if failure.status == "bad_input" else failure.status, reason)
 
-    def skip_if_larger_than(self, failed: "Task") -> None:
-        """`failed` ran out of memory. Text is always tried, since its prefill shrinks to fit."""
+    def skip_if_larger_than(self, failed: "Task") -> bool:
+        """Whether it did. `failed` ran out of memory. Text is always tried, since its prefill shrinks to fit."""
         theirs, mine = vars(failed.case.work), vars(self.case.work)
         alike = self.case.status == "pending" and self.worker_key == failed.worker_key and mine["workload"] != "text"
         sizes = [(mine[name], theirs[name]) for name in _SIZES if alike and name in mine]
         if sizes and all(own is not None and other is not None and own >= other for own, other in sizes):
             smaller = f"{failed.case.work.size_words}, batch {failed.case.work.batch_size}"
             self._set_status("skipped", f"it is at least as large as a case that ran out of memory ({smaller}).")
+            return True
+        return False
 
     def note_early_end(self, cause: str) -> None:
         if self.case.status == "pending":

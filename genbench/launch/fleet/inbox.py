@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from genbench.report.codec import load_report
+from genbench.report.codec import dump_report, load_report
+from genbench.report.context import put_in_context
+from genbench.report.journal import Journal, apply_entries
 from genbench.report.output import Guard, write_document
 from genbench.report.schema import Report
-from genbench.report.stream import Attachment, Decoder, ReportText
+from genbench.report.stream import Attachment, Decoder, JournalLine, ReportText
 from genbench.spec.errors import BadInput
 
 
@@ -21,9 +23,13 @@ class Inbox:
         self._guard = guard or Guard()
         self._decoder = Decoder()
         self._unsaved: dict[Path, str | bytes] = {}
+        self._journal: Journal | None = None
+        self._unsaved_lines: list[str] = []
         self._warned = False
         # How far the file had got, if it was here before.
         self._progress_here: tuple[int, bool, int] | None = None
+        # The log's own report, for as long as it is no further than that.
+        self._behind: Report | None = None
         self.path: Path | None = None
         self.has_last = False
         # Why nothing of this run may be written, if something else has its name.
@@ -33,11 +39,14 @@ class Inbox:
         message = self._decoder.read(line)
         if message is None:
             return
-        path = self._resumed or self._folder / f"{_file_name(message.stem)}.json"
-        if isinstance(message, Attachment):
-            self._unsaved[path.with_name(f"{path.stem}-{_file_name(message.ending)}")] = message.content
+        if isinstance(message, JournalLine):
+            self._keep_line(message.text)
         else:
-            self._keep(path, message)
+            path = self._resumed or self._folder / f"{_file_name(message.stem)}.json"
+            if isinstance(message, Attachment):
+                self._unsaved[path.with_name(f"{path.stem}-{_file_name(message.ending)}")] = message.content
+            else:
+                self._keep(path, message)
         self.save()
 
     def save(self) -> bool:
@@ -47,15 +56,27 @@ class Inbox:
             try:
                 write_document(path, self._unsaved[path], Guard(self._guard.inputs, overwrite=path == self.path))
                 del self._unsaved[path]
+                if path == self.path:
+                    self._journal = Journal(path)
             except BadInput as error:
-                if not self._warned:
-                    self._warn(f"{error} The run goes on, and saving is tried again.")
-                self._warned = True
-        return not self._unsaved
+                self._warn_once(str(error))
+        try:
+            while self._journal and self._unsaved_lines:
+                self._journal.append(self._unsaved_lines[0])
+                del self._unsaved_lines[0]
+        except OSError as error:
+            self._warn_once(f"cannot update {self.path}: {error.strerror}.")
+        return not (self._unsaved or self._unsaved_lines)
 
     def rescue(self) -> None:
         """At the end, for what its folder would not take."""
         if not self.save():
+            with suppress(OSError, BadInput, ValueError):
+                if self.path and self._unsaved_lines:
+                    text = self._unsaved.get(self.path)
+                    report = Report.model_validate_json(text) if text else load_report(self.path)
+                    apply_entries(report, self._unsaved_lines)
+                    self._replace(self.path, _text_of(report))
             with suppress(OSError, BadInput):
                 folder = Path(tempfile.mkdtemp(prefix="genbench-results-"))
                 for path, content in self._unsaved.items():
@@ -69,10 +90,28 @@ class Inbox:
         # A log that is read again starts from the beginning, and must not set the file back.
         if self._progress_here:
             with suppress(ValueError):
-                if _progress(Report.model_validate_json(report.text)) > self._progress_here:
-                    self._progress_here = None
+                self._behind = Report.model_validate_json(report.text)
+                if _progress(self._behind) > self._progress_here:
+                    self._progress_here = self._behind = None
         if not self._progress_here:
-            self._unsaved[path] = report.text
+            self._replace(path, report.text)
+
+    def _keep_line(self, line: str) -> None:
+        if not self._progress_here:
+            self._unsaved_lines.append(line)
+        elif self._behind and self.path:
+            apply_entries(self._behind, [line])
+            if _progress(self._behind) > self._progress_here:
+                self._replace(self.path, _text_of(self._behind))
+                self._progress_here = self._behind = None
+
+    def _replace(self, path: Path, text: str) -> None:
+        self._unsaved[path], self._journal, self._unsaved_lines = text, None, []
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warn(f"{message} The run goes on, and saving is tried again.")
+        self._warned = True
 
     def _claim(self, path: Path, text: str) -> None:
         """The file may hold an earlier or a later state of this run, and nothing else that is worth keeping."""
@@ -87,6 +126,12 @@ class Inbox:
                 self._guard.check(path)
         except BadInput as error:
             self.refusal = str(error)
+
+
+def _text_of(report: Report) -> str:
+    """Of one that journal lines have changed."""
+    put_in_context(report)
+    return dump_report(report)
 
 
 def _progress(report: Report) -> tuple[int, bool, int]:
