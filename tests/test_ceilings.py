@@ -12,7 +12,6 @@ from genbench.report.context import put_in_context
 from genbench.report.schema import Ceiling
 from genbench.report.utilization import share_of_dtype
 from genbench.runner.ceilings import ceilings_for
-from genbench.runner.protocol import CeilingJob
 from genbench.spec.errors import Unsupported
 from genbench.targets import ceilings
 from genbench.targets.cpu import CpuTarget
@@ -89,10 +88,10 @@ def test_ceilings_are_bytes_and_flops_over_the_best_time(monkeypatch):
 
 
 @needs_kernels
-def test_the_int8_ceiling_is_measured_where_a_job_asks_for_it(monkeypatch):
+def test_the_int8_ceiling_is_measured_for_a_dynamic_scheme(monkeypatch):
     monkeypatch.setattr(ceilings, "buffer_bytes", lambda caches, available: 2**20)
     ticks = iter(range(10**6))
-    job = CeilingJob(target="cpu", threads=2, dtypes=["int8"])
+    (job,) = survey(model="shape:1x1x64", engine="eager", threads=2, quantize="int4").ceiling_jobs
     _, int8 = ceilings_for(job, CpuTarget(), lambda: next(ticks) / 8)
     assert (int8.value, int8.dtype, int8.threads) == (8 * 2 * 256**3, "int8", 2)
 

@@ -3,14 +3,15 @@
 import pytest
 
 import genbench
-from genbench.analysis.comparison import compare_reports
 from genbench.analysis.comparison_text import comparison_text
 from genbench.analysis.page import comparison_page
 from genbench.analysis.tables import report_text
 from genbench.report.context import put_in_context
 from genbench.report.cost import planned_price
 from genbench.spec.prices import AWS_INSTANCES
+from support.fake_gpu import FakeCard, plug_in
 from support.fleet import machine, noisy_case
+from support.running import survey
 
 COST = "usd_per_million_tokens"
 
@@ -79,12 +80,18 @@ def test_a_later_table_of_instances_changes_no_saved_cost(monkeypatch):
     assert hourly(report.cases[0].metrics) == pytest.approx(80)
 
 
+def test_a_run_counts_the_cards_that_its_price_covers(monkeypatch):
+    plug_in(monkeypatch, [FakeCard("GPU-a"), FakeCard("GPU-b")])
+    environment = survey(target="cuda", model="shape:1x1x64", engine="eager", price_per_hour=2).environment
+    assert (environment.price.usd_per_hour, environment.price.accelerators) == (2, 2)
+
+
 def test_a_price_names_where_it_was_given():
     report = machine(noisy_case())
     settings, environment = report.plan.settings, report.environment
     changes = ({}, {"price_source": "genbench.run"}, {"target_prices": {"cpu": 2}})
     prices = [planned_price(settings.model_copy(update={"price_per_hour": 2} | each), environment) for each in changes]
-    prices.append(compare_reports([report], prices=[2], price_source="genbench.compare").reports[0].environment.price)
+    prices.append(genbench.compare(report, price_per_hour=2).reports[0].environment.price)
     assert [price.source for price in prices] == [
         "given with --price-per-hour",
         "passed to genbench.run",

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from genbench.analysis.layout import format_figure
-from genbench.analysis.tables import report_text
+from genbench.analysis.tables import describe_quality, report_text
 from genbench.plan.suites import load_suite
 from genbench.report.schema import Fallback
 from support.fleet import machine, noisy_case
@@ -75,3 +75,11 @@ def test_what_quantizing_cost_stands_beside_the_rate():
     assert "regret" not in report_text(machine(plain))
     int4.model.random_weights, int4.quality.regret_nats = True, None
     assert "what quantizing cost is unknown: its weights are random" in report_text(machine(plain, int4))
+
+
+def test_a_verdict_in_words_keeps_the_cost_of_quantizing_apart_and_owns_to_being_weak():
+    plain, int4 = noisy_case().quality, noisy_case(regret=0.23).quality
+    assert describe_quality(plain) == "pass: a regret of 0.010 nats at worst, and the limit is 0.2"
+    assert describe_quality(int4).endswith("; quantizing cost 0.230 nats a token")
+    plain.blind_to = ["dropped_cache"]
+    assert "a weak pass" in describe_quality(plain)

@@ -133,7 +133,12 @@ def describe_quality(quality: Quality) -> str:
         return f"pass: {_loss_words(quality.loss)}"
     if quality.verdict != "pass" or quality.worst_window_nats is None:
         return f"{quality.verdict}: {quality.reason}"
-    return f"pass: a regret of {quality.worst_window_nats:.3f} nats at worst, and the limit is {quality.limit_nats}"
+    words = f"pass: a regret of {quality.worst_window_nats:.3f} nats at worst, and the limit is {quality.limit_nats}"
+    if quality.blind_to or quality.unscored_rows:
+        words += "; a weak pass, which could have missed a fault"
+    if quality.engine_regret_nats is not None and quality.regret_nats not in (None, quality.engine_regret_nats):
+        words += f"; quantizing cost {format_regret(quality.regret_nats)} nats a token"
+    return words
 
 
 def _loss_words(loss: Loss) -> str:

@@ -1,7 +1,5 @@
 """What a case costs: the share of its machine's price that it bears, and what of that it leaves idle."""
 
-import math
-
 from genbench.report.metrics import measured
 from genbench.report.schema import Case, Environment, Metric, Notice, Price, Sourced, Unknown
 from genbench.report.statistics import scaled
@@ -48,11 +46,9 @@ class Billing(Data):
         return f"{self.used} of {self.of} {self.unit}s"
 
 
-def find_price(
-    given: float | None, instance_type: str | None, source: PriceSource = "flag", *, in_suite: bool = False
-) -> Price | None:
+def find_price(given: float | None, instance_type: str | None, source: PriceSource = "flag") -> Price | None:
     if given:
-        return Price(usd_per_hour=given, source=_SOURCES["suite" if in_suite else source])
+        return Price(usd_per_hour=given, source=_SOURCES[source])
     if instance := AWS_INSTANCES.get(instance_type or ""):
         return Price(usd_per_hour=instance.usd_per_hour, source=f"{instance_type}: {PRICE_SOURCE}")
     return None
@@ -73,7 +69,7 @@ def with_accelerators(price: Price | None, environment: Environment) -> Price | 
 
 def accelerators_used(case: Case) -> int:
     """Whole ones: a MIG slice counts as its card, and a Neuron core as its chip."""
-    return math.ceil((case.variant.cores or 1) / CORES_PER_CHIP)
+    return max(1, ((case.variant.cores or 0) + CORES_PER_CHIP - 1) // CORES_PER_CHIP)
 
 
 def accelerator_unit(target: str) -> str:
