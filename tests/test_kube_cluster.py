@@ -194,9 +194,18 @@ def test_a_pull_that_never_works_is_blamed_on_its_cause(user):
 def test_a_missing_right_is_no_hang(user, rule, verbs, phrase):
     rights, patch = client.RbacAuthorizationV1Api(user.plane.api), {"op": "add", "path": f"/rules/{rule}/verbs"}
     plain(rights.patch_namespaced_role, "genbench", user.namespace, [patch | {"value": verbs}])
-    user.start("run quick --instance-type p5.4xlarge --start-timeout 5s")
+    user.start("run offline --instance-type p5.4xlarge --start-timeout 5s")
     user.ends(2)
     assert phrase in user.err.splitlines()[-1] and "warning" not in user.err
+
+
+def test_a_small_disk_and_a_missing_runtime_class_or_scheduler_are_named(user):
+    lacking = "--disk cpu=200g --runtime-class cuda=absent --scheduler-name neuron=absent"
+    user.start(f"run offline --target cpu,cuda,neuron {lacking} --start-timeout 5s")
+    user.ends(2)
+    assert re.search("Insufficient ephemeral-storage.*a larger disk", user.error_of("cpu"))
+    assert 'RuntimeClass "absent" not found' in user.error_of("cuda")
+    assert "No scheduler named absent" in user.error_of("neuron")
 
 
 def test_a_quota_that_refuses_the_pod_is_named(user):

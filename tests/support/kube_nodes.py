@@ -124,7 +124,7 @@ class Nodes:
         name = instance_type.replace(".", "-")
         labels = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64", "kubernetes.io/hostname": name}
         # About what EKS leaves of 16 GiB.
-        room = {"cpu": "3920m" if device else "7910m", "memory": "14Gi", "ephemeral-storage": "90Gi", "pods": "58"} | (
+        room = {"cpu": "3920m" if device else "7910m", "memory": "14Gi", "ephemeral-storage": "180Gi", "pods": "58"} | (
             {device: "1"} if device else {}
         )
         return {
