@@ -25,9 +25,10 @@ def measure(model: str, dtype: str, quantization: str, bug: type | None, **flags
         engine = "auto" if quantization in BITS and not bug else "eager"
         (case,) = run_cases(model=model, engine=engine, dtype=dtype, quantize=quantization, **flags)
     scores = scores_of(case, model)
-    quality = judge(scores, len(scores.regrets))
+    quality = judge(scores, len(scores.regrets), case.quality.chosen_logits)
     windows = sorted(worst_window(row)[0] for row in scores.regrets)
     cost = "" if quality.regret_nats is None else f"; regret_nats {quality.regret_nats:.3f}"
+    cost += "" if quality.logit_error_nats is None else f"; logit error {quality.logit_error_nats:.4f}"
     return (
         f"{quality.verdict}, limit {quality.limit_nats}: best row {windows[0]:.3f}, "
         f"median {statistics.median(windows):.3f}, worst {windows[-1]:.3f}{cost}; blind to {quality.blind_to}"

@@ -164,6 +164,14 @@ def test_a_kernel_that_fails_gives_way_to_the_general_path_with_a_warning(llama,
     assert ("cannot build" if fault == "no build" else "other logits") in tuned.observed["no_fused_step"]
 
 
+@pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", "none"), ("float32", "int4")])
+def test_a_step_that_is_a_tenth_off_is_refused_in_any_precision(monkeypatch, dtype, quantize):
+    assert isinstance(engine_for("shape:2x2x64", dtype, quantize)._kernel, fused_step.StepKernel)
+    step = fused_step.Decoder.step
+    monkeypatch.setattr(fused_step.Decoder, "step", lambda self, *given: (step(self, *given), self.logits.mul_(1.1)))
+    assert "other logits" in str(engine_for("shape:2x2x64", dtype, quantize)._kernel)
+
+
 def test_large_bfloat16_batches_are_left_to_a_cpus_matrix_units(llama, monkeypatch, traced_only):
     features = host.cpu_features() | {"amx_bf16"}
     monkeypatch.setattr(host, "cpu_features", lambda: features)

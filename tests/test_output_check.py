@@ -12,7 +12,7 @@ from support.buggy_engines import BUGS, RestartsPositions, SwapsCaches, plant
 from support.running import check_here, plan, run_cases, scores_of, survey
 from support.tiny import save_checkpoint
 
-SHAPE = "shape:2x4x512"
+SHAPE = "shape:1x8x1024"
 AUDIO = {"workload": "audio", "duration": 1, "frame_rate": 40, "codebooks": 2, "prompt_tokens": 8, "engine": "eager"}
 
 
@@ -68,6 +68,14 @@ def test_a_shape_at_four_bits_is_invalid_only_with_a_bug(monkeypatch, bug):
     flags = {"engine": "eager", "quantize": "int4", "batch_size": 2, "new_tokens": 32}
     (case,) = check_here(run_cases(model=SHAPE, **flags), SHAPE)
     assert (case.status, case.quality.blind_to) == ("invalid" if bug else "ok", [])
+
+
+def test_the_engines_logits_show_a_fault_that_changes_no_token():
+    (case,) = check_here(run_cases(model="shape:2x2x64", engine="eager", new_tokens=32), "shape:2x2x64")
+    assert case.quality.logit_error_nats < 1e-4
+    case.quality.chosen_logits = [each + 0.05 for each in case.quality.chosen_logits]
+    check_here([case], "shape:2x2x64")
+    assert (case.status, case.quality.worst_window_nats) == ("invalid", 0) and "logits are 0.05 nats" in case.reason
 
 
 def test_a_pass_names_the_fault_that_its_weights_would_hide(monkeypatch):

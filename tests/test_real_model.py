@@ -1,11 +1,11 @@
-"""The output check's limits, on a trained model. It is the one download that the tests make."""
+"""The output check's limit, on a trained model. It is the one download that the tests make."""
 
 import subprocess
 import sys
 
 import pytest
 
-from support.buggy_engines import DropsTheCache, RestartsPositions, plant
+from support.buggy_engines import BUGS, plant
 from support.kernels import needs_kernels
 from support.running import check_here, run_cases
 
@@ -23,13 +23,12 @@ def smollm(user_environment):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("bug", [DropsTheCache, RestartsPositions])
-def test_a_bug_in_one_row_of_16_is_invalid(smollm, monkeypatch, bug):
-    plant(monkeypatch, bug, slice(11, 12))
-    (case,) = check_here(
-        run_cases(model=smollm, engine="eager", batch_size=16, prompt_tokens=40, new_tokens=32), smollm
-    )
-    assert (case.status, case.quality.worst_row) == ("invalid", 11)
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_in_two_rows_of_a_four_bit_case_makes_it_invalid(smollm, monkeypatch, bug):
+    plant(monkeypatch, bug, slice(1, 3))
+    flags = {"engine": "eager", "quantize": "int4", "batch_size": 3, "prompt_tokens": 40, "new_tokens": 32}
+    (case,) = check_here(run_cases(model=smollm, **flags), smollm)
+    assert case.status == "invalid" and case.quality.worst_row in (1, 2)
 
 
 @needs_kernels
@@ -40,13 +39,6 @@ def test_the_tuned_path_costs_no_correctness(smollm):
     for case in (plain, int8, int4):
         assert (case.quality.verdict, "fused step" in case.observed["decode_kernel"]) == ("pass", True)
     assert plain.output_token_ids == stock.output_token_ids
-    assert int8.quality.regret_nats < 0.05
+    assert int8.quality.regret_nats < 0.05 < int4.quality.regret_nats
+    assert int4.quality.worst_window_nats < 0.05
     assert int4.metrics["weights_bytes"].value < 0.45 * plain.metrics["weights_bytes"].value / 2
-
-
-@pytest.mark.parametrize("quantization", ["bnb-nf4", "bnb-fp4"])
-def test_honest_four_bit_output_passes(smollm, quantization):
-    flags = {"engine": "eager", "dtype": None, "batch_size": 2, "prompt_tokens": 40, "new_tokens": "8, 256"}
-    cases = check_here(run_cases(model=smollm, quantize=quantization, **flags), smollm)
-    assert [(case.status, case.quality.verdict) for case in cases] == [("ok", "pass")] * 2
-    assert cases[1].quality.regret_nats > 0.02

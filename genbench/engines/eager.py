@@ -20,10 +20,14 @@ from genbench.targets.base import Target
 
 # A step's outcome: each row's largest logit, and its token. For a codebook model: all logits, and a token a stream.
 Choice = tuple[torch.Tensor, torch.Tensor]
+# From ids, their position and a cache, to logits.
+Decode = Callable[[torch.Tensor, int, Buffers], torch.Tensor]
 
 _CHECK_ROWS, _CHECK_PROMPT, _CHECK_STEPS = 2, 4, 3
 # Of the logits' norm. Both sides run the same operators, so even half precision agrees closely.
 _CHECK_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Moving each embedding by a last digit of bfloat16 makes all later rounding fall differently.
+_NUDGE, _TOLERANCE_IN_NUDGES = 2**-7, 2
 
 
 class EagerEngine(Engine):
@@ -166,13 +170,27 @@ class EagerEngine(Engine):
         if strays:
             raise Unsupported("the model gives other logits over a static cache. Use --engine generate.")
 
-    def _strays(self, decode: Callable[[torch.Tensor, int, Buffers], torch.Tensor], tolerance: float) -> bool:
+    def _strays(self, decode: Decode, tolerance: float) -> bool:
         """Whether a prefill and a few such steps give other logits than `generate` did."""
+        # A model whose own logits are not finite is left to the output check.
+        return bool(self._proof[1].isfinite().all()) and not self._distance(decode) <= tolerance
+
+    def _rounding_tolerance(self) -> float:
+        """For a step that rounds at other places than transformers. Depth magnifies rounding, so it is measured."""
+
+        def nudge(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            signs = torch.randint(2, embeddings.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+            return (embeddings * (1 + _NUDGE * signs.to(embeddings.device))).to(embeddings.dtype)
+
+        with self.model.get_input_embeddings().register_forward_hook(nudge):
+            return _TOLERANCE_IN_NUDGES * self._distance(self._decode_uncompiled)
+
+    @torch.no_grad()
+    def _distance(self, decode: Decode) -> float:
+        """From the logits that `generate` gave, as a share of their norm."""
         ids, expected = self._proof
         buffers = [each.zero_() for each in self._layout.allocate(_CHECK_ROWS, _CHECK_PROMPT + _CHECK_STEPS)]
         steps = [self._extend(ids[:, :_CHECK_PROMPT], 0, buffers).float()]
         for position in range(_CHECK_PROMPT, _CHECK_PROMPT + _CHECK_STEPS - 1):
             steps.append(decode(ids[:, position, None], position, buffers).float())
-        # A model whose own logits are not finite is left to the output check.
-        agrees = (torch.stack(steps) - expected).norm() <= tolerance * expected.norm()
-        return bool(expected.isfinite().all() and not agrees)
+        return float((torch.stack(steps) - expected).norm() / expected.norm().clamp_min(torch.finfo().tiny))

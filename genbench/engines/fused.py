@@ -19,7 +19,7 @@ from genbench.spec.model import Assignment
 from genbench.targets.base import Target
 
 # Of the logits' norm. The two sides round at different places, so only float32 weights agree closely.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.25
+_EXACT_TOLERANCE = 1e-3
 
 
 class FusedEngine(CompiledEngine):
@@ -77,7 +77,7 @@ class FusedEngine(CompiledEngine):
             return decoder.logits
 
         exact = self._is_plain and self.model.dtype == torch.float32
-        if self._strays(decode, _EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE):
+        if self._strays(decode, _EXACT_TOLERANCE if exact else self._rounding_tolerance()):
             return Unsupported("It gave other logits than transformers. Try --dtype float32 without --quantize.")
         return kernel
 

@@ -11,7 +11,10 @@ from genbench.spec.base import Data, plural
 WINDOW = 32
 # docs/method.md has the measurements behind these.
 LIMIT_NATS = 0.2
-_LIMIT_IN_ROUNDINGS = 3
+# For random weights. bfloat16 cannot tell apart two logits that are closer than about the least limit.
+_LIMIT_IN_ROUNDINGS, _LEAST_LIMIT_NATS = 3, 0.01
+# Rounding moves every logit, and only now and then the choice of a token.
+_LOGIT_ALLOWANCE = 2
 # One row stands for all, so a fault counts as shown only if it is over the limit by this factor.
 _CLEARLY_OVER = 2
 _FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
@@ -25,8 +28,8 @@ class Sensitivity(Data):
 
     # The root mean square by which honest rounding moves a logit.
     rounding_nats: float
-    # The regrets that each fault would have had in the first row.
-    faults: dict[Fault, list[float]]
+    # What each fault would have given in the first row's first window: its regret, and its logits' error.
+    faults: dict[Fault, tuple[float, float]]
 
 
 class Scores(Data):
@@ -35,6 +38,8 @@ class Scores(Data):
     # Against the very weights that ran.
     regrets: list[list[float]]
     unquantized: list[list[float]] | None = None
+    # Of the first row's first steps.
+    largest_logits: list[float] = []
     sensitivity: Sensitivity | None = None
     reference: str
 
@@ -42,7 +47,7 @@ class Scores(Data):
     def limit_nats(self) -> float:
         if self.sensitivity is None:
             return LIMIT_NATS
-        return float(f"{_LIMIT_IN_ROUNDINGS * self.sensitivity.rounding_nats:.2g}")
+        return max(_LEAST_LIMIT_NATS, float(f"{_LIMIT_IN_ROUNDINGS * self.sensitivity.rounding_nats:.2g}"))
 
 
 def worst_window(regrets: Sequence[float]) -> tuple[float, int]:
@@ -59,19 +64,35 @@ def outputs_of(case: Case) -> list[TokenRows]:
     return [rows for rows in outputs if rows]
 
 
-def judge(scores: Scores, rows: int) -> Quality:
+def logit_error(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return sum(abs(a - b) for a, b in zip(ours, theirs, strict=False)) / WINDOW
+
+
+def judge(scores: Scores, rows: int, chosen_logits: list[float] | None = None) -> Quality:
+    """The engine's `chosen_logits` show a fault that changes no token, as where random weights repeat one."""
     windows = [worst_window(row) for row in scores.regrets]
     at = max(range(len(windows)), key=lambda row: windows[row][0])
     (worst, step), limit = windows[at], scores.limit_nats
-    reason = (
-        f"row {at % rows} has a regret of {worst:.3g} nats over {WINDOW} steps from step {step} (both count from 0), "
-        f"and the limit is {limit:g}: these are not the tokens that its weights give. "
-        "Try --engine generate, or a wider --dtype."
-    )
-    faults = scores.sensitivity.faults if scores.sensitivity and worst <= limit else {}
+    error = logit_error(chosen_logits, scores.largest_logits) if chosen_logits and scores.sensitivity else None
+    fault = None
+    if worst > limit:
+        fault = (
+            f"row {at % rows} has a regret of {worst:.3g} nats over {WINDOW} steps from step {step} (both count "
+            f"from 0), and the limit is {limit:g}: these are not the tokens that its weights give"
+        )
+    elif error and error > _LOGIT_ALLOWANCE * limit:
+        fault = (
+            f"the first row's logits are {error:.3g} nats from those that its weights give, "
+            f"and the limit is {_LOGIT_ALLOWANCE * limit:g}"
+        )
+    hidden = [
+        name
+        for name, (regret, distance) in (scores.sensitivity.faults.items() if scores.sensitivity else ())
+        if max(regret, 0 if error is None else distance / _LOGIT_ALLOWANCE) <= _CLEARLY_OVER * limit
+    ]
     return Quality(
-        verdict="fail" if worst > limit else "pass",
-        reason=reason if worst > limit else None,
+        verdict="fail" if fault else "pass",
+        reason=fault and f"{fault}. Try --engine generate, or a wider --dtype.",
         regret_nats=_mean(scores.unquantized) if scores.unquantized else None,
         engine_regret_nats=_mean(scores.regrets),
         worst_window_nats=worst,
@@ -79,7 +100,8 @@ def judge(scores: Scores, rows: int) -> Quality:
         worst_row=at % rows,
         worst_step=step,
         reference=scores.reference,
-        blind_to=[name for name, regrets in faults.items() if worst_window(regrets)[0] <= _CLEARLY_OVER * limit],
+        logit_error_nats=error,
+        blind_to=[] if fault else hidden,
         unscored_rows=len({row % rows for row, regrets in enumerate(scores.regrets) if not regrets}),
     )
 
@@ -116,7 +138,8 @@ def failed_on_regret(case: Case) -> bool:
 
 def apply_verdict(case: Case, quality: Quality) -> None:
     cleared = quality.verdict == "pass" and failed_on_regret(case)
-    case.quality = quality
+    # `verify` needs the engine's logits again.
+    case.quality = quality.model_copy(update={"chosen_logits": case.quality.chosen_logits})
     if cleared or quality.verdict == "fail":
         case.status, case.reason = "ok" if cleared else "invalid", quality.reason
         case.metrics = compute_metrics(case)

@@ -59,7 +59,7 @@ class Checker:
                     waiting = [each for each in waiting if _weights_of(each) != _weights_of(case)]
 
     def _score(self, worker: WorkerProcess, case: Case, model: ModelInfo) -> Scored | Failed:
-        outputs = outputs_of(case)
+        outputs = outputs_of(case)[::-1]  # The chosen logits are those of the latest.
         job = ScoreJob(
             target=self.target,
             model=model,
@@ -90,7 +90,7 @@ def _weights_of(case: Case) -> tuple[str, str | None]:
 
 
 def _judged(case: Case, scored: Scored) -> Checked:
-    return Checked(case, judge(scored.scores, len(case.prompt_token_ids or [])))
+    return Checked(case, judge(scored.scores, len(case.prompt_token_ids or []), case.quality.chosen_logits))
 
 
 def _not_scored(case: Case, failure: Failed) -> Checked:

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from genbench.models.codebooks import streams_of
+from genbench.models.packing import GROUP
 from genbench.models.restored_weights import restore_model
 from genbench.models.rotary import LengthDependentRotary
-from genbench.report.regret import WINDOW, Scores, Sensitivity
+from genbench.report.regret import WINDOW, Scores, Sensitivity, logit_error
 from genbench.report.schema import Fault, TokenRows
 from genbench.spec.case import Variant
 from genbench.spec.errors import Unsupported
@@ -37,14 +38,14 @@ class Reference:
         quantization, dtype = variant.quantization or "none", getattr(torch, variant.dtype)
         restored = restore_model(info, dtype, quantization, target, trust_remote_code=trust_remote_code)
         self._as_run, self._is_unrounded = _Scorer(restored.model, target), restored.is_unrounded
-        self._rounds_to_int8 = variant.quantization_scheme == "dynamic" or quantization == "bnb-int8"
+        self._variant = variant
 
     def score(self, prompts: TokenRows, outputs: TokenRows, budget_s: float = math.inf) -> Scores:
         """Once the budget is spent, it starts on no more rows. It works inward from the first and the last."""
         deadline = time.monotonic() + budget_s
         rows = [(tuple(prompt), tuple(output)) for prompt, output in zip(prompts, outputs, strict=True)]
         random = self._info.facts.random_weights
-        sensitivity = self._as_run.sensitivity(rows[0], self._rounds_to_int8) if random else None
+        sensitivity = self._as_run.sensitivity(rows[0], self._variant) if random else None
         unquantized = None if random or self._info.checkpoint_quantization else self._unquantized
         waiting = list(dict.fromkeys(row for pair in zip(rows, reversed(rows), strict=True) for row in pair))
         at_once = max(1, _TOKENS_AT_ONCE // (len(prompts[0]) + len(outputs[0])))
@@ -56,6 +57,7 @@ class Reference:
         return Scores(
             regrets=[self._as_run.regrets.get(row, []) for row in rows],
             unquantized=[unquantized.regrets.get(row, []) for row in rows] if unquantized else None,
+            largest_logits=self._as_run.largest_logits[rows[0]],
             sensitivity=sensitivity,
             reference=f"float32 on {self._target.name}",
         )
@@ -77,22 +79,27 @@ class _Scorer:
         self._arguments = inspect.signature(model.forward).parameters
         # Engines mostly agree, and a batch's first rows are those of a smaller one.
         self.regrets: dict[Row, list[float]] = {}
+        self.largest_logits: dict[Row, list[float]] = {}
         self._sensitivities: dict[tuple[tuple[int, ...], int], Sensitivity] = {}
 
     def score(self, rows: Sequence[Row]) -> None:
         if fresh := [row for row in rows if row not in self.regrets]:
-            prompts, fed, chosen = self._tensors(fresh)
-            self.regrets |= zip(fresh, _regrets(self._logits(prompts, fed), chosen), strict=True)
+            self._scored_logits(fresh)
 
-    def sensitivity(self, row: Row, rounds_to_int8: bool) -> Sensitivity:
+    def _scored_logits(self, rows: Sequence[Row]) -> torch.Tensor:
+        prompts, fed, chosen = self._tensors(rows)
+        logits = self._logits(prompts, fed)
+        self.regrets |= zip(rows, _regrets(logits, chosen), strict=True)
+        self.largest_logits |= zip(rows, _largest(logits), strict=True)
+        return logits
+
+    def sensitivity(self, row: Row, variant: Variant) -> Sensitivity:
         """How far rounding, and each of two faults, move the logits of this row's first steps."""
         if (key := (row[0], len(row[1]))) in self._sensitivities:
             return self._sensitivities[key]
-        prompt, fed, chosen = self._tensors([row])
-        right = self._logits(prompt, fed)
-        (self.regrets[row],) = _regrets(right, chosen)
-        right, fed = right[:, :WINDOW].clone(), fed[:, : WINDOW - 1]
-        with _rounding(self._model, to_int8=rounds_to_int8):
+        prompt, fed, _ = self._tensors([row])
+        right, fed = self._scored_logits([row])[:, :WINDOW].clone(), fed[:, : WINDOW - 1]
+        with _rounding(self._model, variant):
             noise = float((self._logits(prompt, fed) - right).square().mean().sqrt())
         # Neither fault touches the first token, which the prefill gives.
         wrong: dict[Fault, torch.Tensor] = {"dropped_cache": right.clone()}
@@ -103,7 +110,10 @@ class _Scorer:
         if "position_ids" in self._arguments:
             positions = torch.cat([torch.arange(each.shape[1], device=self._device) for each in (prompt, fed)])
             wrong["restarted_positions"] = self._forward(prompt, fed, right.shape[1], position_ids=positions[None])
-        faults = {name: _regrets(right, logits.argmax(-1))[0] for name, logits in wrong.items()}
+        faults = {
+            name: (sum(_regrets(right, each.argmax(-1))[0]) / WINDOW, logit_error(*_largest(torch.cat([each, right]))))
+            for name, each in wrong.items()
+        }
         return self._sensitivities.setdefault(key, Sensitivity(rounding_nats=noise, faults=faults))
 
     def _tensors(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -152,9 +162,16 @@ def _regrets(logits: torch.Tensor, chosen: torch.Tensor) -> list[list[float]]:
     return found
 
 
+def _largest(logits: torch.Tensor) -> list[list[float]]:
+    found: list[list[float]] = logits[:, :WINDOW, 0].amax(-1).tolist()
+    return found
+
+
 @contextmanager
-def _rounding(model: Any, *, to_int8: bool) -> Iterator[None]:
-    """Within it the model rounds as the coarsest honest engine would: to bfloat16, and perhaps its inputs to int8."""
+def _rounding(model: Any, variant: Variant) -> Iterator[None]:
+    """Within it the model rounds as an honest engine may: to bfloat16, and its inputs to int8 if the variant does."""
+    in_groups = variant.quantization_scheme == "dynamic"
+    to_int8 = in_groups or variant.quantization == "bnb-int8"
 
     def to_bfloat16(x: torch.Tensor) -> torch.Tensor:
         return x.bfloat16().float() if x.is_floating_point() else x
@@ -163,8 +180,10 @@ def _rounding(model: Any, *, to_int8: bool) -> Iterator[None]:
         return tree_map_only(torch.Tensor, to_bfloat16, output) if isinstance(output, torch.Tensor | tuple) else None
 
     def round_input(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        step = inputs[0].abs().amax(-1, keepdim=True).clamp_min(torch.finfo().tiny) / 127
-        return (inputs[0] / step).round_().mul_(step)
+        width = inputs[0].shape[-1]
+        groups = inputs[0].unflatten(-1, (-1, GROUP if in_groups and width % GROUP == 0 else width))
+        step = groups.abs().amax(-1, keepdim=True).clamp_min(torch.finfo().tiny) / 127
+        return (groups / step).round_().mul_(step).flatten(-2)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

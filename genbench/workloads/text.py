@@ -6,7 +6,7 @@ import torch
 
 from genbench.models import quantization
 from genbench.models.inspection import inspect_model
-from genbench.report.regret import NOT_SCORED_YET
+from genbench.report.regret import NOT_SCORED_YET, WINDOW
 from genbench.report.schema import Notice, Outcome, Quality
 from genbench.spec.base import digest
 from genbench.spec.case import TextWork, Work
@@ -69,7 +69,9 @@ class TextTrial(DecodingTrial):
                     reason=f"the logits of row {row} are NaN or infinite at step {step} (both count from 0). "
                     "Check the weights, or try a wider --dtype.",
                 )
-        return Quality(verdict="unchecked", reason=NOT_SCORED_YET)
+        logits = self._runs[-1][1][:WINDOW] if self._assignment.model.facts.random_weights else []
+        chosen = [float(f"{float(step[0]):.6g}") for step in logits]
+        return Quality(verdict="unchecked", reason=NOT_SCORED_YET, chosen_logits=chosen or None)
 
     def _warnings(self) -> list[Notice]:
         warnings, rows = super()._warnings(), self._prompts.rows

@@ -124,7 +124,7 @@ def check_here(cases, model):
     from genbench.report.regret import apply_verdict, judge
 
     for case in cases:
-        apply_verdict(case, judge(scores_of(case, model), len(case.prompt_token_ids)))
+        apply_verdict(case, judge(scores_of(case, model), len(case.prompt_token_ids), case.quality.chosen_logits))
     return cases
 
 
