@@ -8,11 +8,11 @@ from genbench.report.regret import Scores, apply_verdict, caveats, judge, output
 from genbench.runner.protocol import Sampled
 from genbench.runner.session import Session
 from genbench.runner.task import Task
+from genbench.spec.shapes import NAMED_SHAPES, Shape
 from support.buggy_engines import BUGS, RestartsPositions, SwapsCaches, plant
 from support.running import check_here, plan, run_cases, scores_of, survey
 from support.tiny import save_checkpoint
 
-SHAPE = "shape:1x8x1024"
 AUDIO = {"workload": "audio", "duration": 1, "frame_rate": 40, "codebooks": 2, "prompt_tokens": 8, "engine": "eager"}
 
 
@@ -65,8 +65,10 @@ def test_a_bug_in_two_rows_of_16_makes_the_case_invalid_and_takes_its_figures(ll
 def test_a_shape_at_four_bits_is_invalid_only_with_a_bug(monkeypatch, bug):
     if bug:
         plant(monkeypatch, bug)
+    # Wide enough to heed positions, and small in all else.
+    monkeypatch.setitem(NAMED_SHAPES, "llama-3.2-1b", Shape(1, 16, 2, 1024, 64, 512, 64))
     flags = {"engine": "eager", "quantize": "int4", "batch_size": 2, "new_tokens": 32}
-    (case,) = check_here(run_cases(model=SHAPE, **flags), SHAPE)
+    (case,) = check_here(run_cases(model="shape:llama-3.2-1b", **flags), "shape:llama-3.2-1b")
     assert (case.status, case.quality.blind_to) == ("invalid" if bug else "ok", [])
 
 
