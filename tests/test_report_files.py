@@ -19,7 +19,7 @@ from genbench.report.schema import Compilation
 from genbench.report.store import ReportStore
 from genbench.spec.errors import BadInput
 from support.reports import case, iteration, repeat, report
-from support.running import strict_json
+from support.running import run_cases, strict_json
 
 FIXTURE = Path(__file__).parent / "fixtures" / "report-v1.json"
 
@@ -115,6 +115,14 @@ def test_a_model_in_the_home_folder_does_not_name_it(tmp_path, monkeypatch):
 def test_no_home_folder_stays(monkeypatch, text, redacted):
     monkeypatch.setenv("HOME", "/home/someone")
     assert make_redactor()(text) == make_redactor()(redacted) == redacted
+
+
+def test_what_a_worker_observed_is_redacted(llama):
+    def observing(target):
+        target.observed = lambda: {"config": {"flags": ["--cache=/home/bob/c", 2]}}
+
+    (ran,) = run_cases(model=llama, engine="eager", new_tokens=2, adjust_target=observing)
+    assert ran.observed["config"] == {"flags": ["--cache=/<home>/c", 2]}
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ def replay(report: Path, **flags: Any) -> None:
 @_data_flag
 @_chat_flag
 @_prompt_file_flag
-@some_flags("wav", "max_time", "trust", "verbose")
+@click.option("--wav", metavar="FILE", multiple=True, help="Where the sound that its vocoder renders is now.")
+@some_flags("max_time", "trust", "verbose")
 def resume(report: Path, **flags: Any) -> None:
     """Finish an interrupted or killed run, in its own file."""
     from genbench.cli.replaying import resume_report

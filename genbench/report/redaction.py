@@ -12,6 +12,8 @@ from functools import cache, lru_cache
 from itertools import product
 from pathlib import Path
 
+from pydantic import JsonValue
+
 _SECRET_NAME = re.compile(r"TOKEN(?!I[SZ])|SECRET|PASSWORD|API_KEY|ACCESS_KEY", re.IGNORECASE)
 # Shorter values, such as "false", are settings and not secrets.
 _SHORTEST_SECRET = 8
@@ -26,6 +28,21 @@ _MOST_HIDDEN = 3
 
 def make_redactor() -> Callable[[str], str]:
     return _redactor(_secrets(), _own_homes(), _user(), _host())
+
+
+def redacted_values(values: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    """For what a library observed of itself, which may quote a path at any depth."""
+    redact = make_redactor()
+
+    def redacted(value: JsonValue) -> JsonValue:
+        if isinstance(value, dict):
+            return {key: redacted(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [redacted(each) for each in value]
+        return redact(value) if isinstance(value, str) else value
+
+    # It is a Hub id, by which `verify` finds the model, and no path.
+    return {key: each if key == "source_model" else redacted(each) for key, each in values.items()}
 
 
 def is_home(path: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from genbench.report.redaction import redacted_values
 from genbench.report.schema import Fallback, Repeat
 from genbench.runner import collecting
 from genbench.runner.measure import measure
@@ -84,7 +85,8 @@ class Session:
         self._announce("priming")
         timings = measure(trial, self.target, job.warmup, job.iterations, self._announce)
         outcome = trial.outcome()
-        outcome.observed |= self.target.observed()
+        # Here, and not as it is saved, since a resumed run compares its repeats with the saved ones.
+        outcome.observed = redacted_values(outcome.observed | self.target.observed())
         outcome.warnings += self.target.warnings(timings.readings)
         trial.release()
         repeat = Repeat(
