@@ -1,10 +1,9 @@
 """genbench from Python. The package itself offers these three: `genbench.run`, `load_report` and `compare`."""
 
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,7 +23,8 @@ from genbench.report.privacy import without_prompts
 from genbench.report.schema import Report
 from genbench.report.store import ReportStore
 from genbench.runner.supervisor import Supervisor
-from genbench.spec.errors import BadInput, CannotStart
+from genbench.spec.errors import BadInput
+from genbench.spec.flags import flags_as_keys
 from genbench.spec.plan import MAX_CASES
 
 Place = str | os.PathLike[str]
@@ -32,8 +32,7 @@ Place = str | os.PathLike[str]
 Numbers = int | str | Sequence[int | str]
 Names = str | Sequence[str]
 
-_ARGUMENTS = ("output", "overwrite", "trust_remote_code", "max_ttft", "max_tpot", "fail_on_regression")
-_FLAG = re.compile(r"`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)")
+_ARGUMENTS = {*OPTIONS, "output", "overwrite", "trust_remote_code", "max_ttft", "max_tpot", "fail_on_regression"}
 
 
 class Options(TypedDict, total=False):
@@ -85,22 +84,7 @@ class Options(TypedDict, total=False):
     profile: bool | None
 
 
-@contextmanager
-def _naming_arguments() -> Iterator[None]:
-    """A refusal is written for the command line. Here each flag is an argument, unless it is in a quoted command."""
-
-    def argument(match: re.Match[str]) -> str:
-        name = (match[1] or "").replace("-", "_")
-        return name if name in OPTIONS or name in _ARGUMENTS else match[0]
-
-    try:
-        yield
-    except (BadInput, CannotStart) as error:
-        error.args = (_FLAG.sub(argument, str(error)),)
-        raise
-
-
-@_naming_arguments()
+@flags_as_keys(_ARGUMENTS)
 def run(
     suite: Place | None = None,
     *,
@@ -141,7 +125,7 @@ def load_report(path: Place) -> Report:
     return codec.load_report(expanded(path))
 
 
-@_naming_arguments()
+@flags_as_keys(_ARGUMENTS)
 def compare(
     *reports: Report | Place | Sequence[Report | Place],
     price_per_hour: float | Sequence[float | None] | None = None,
