@@ -56,13 +56,13 @@ def export(assignment: Assignment, scratch: Path, announce: Callable[[str], None
         _put_in_place(scratch / "shards", artifact.weights_folder, lambda: artifact.has_weights)
     staged = scratch / "artifact"
     model.save(str(staged))
-    _copy_tokenizer(info.source.folder, staged)
+    _copy_tokenizer(info.source.tokenizer_folder, staged)
     # Relative, so that the cache can move to another machine.
     (staged / SHARDS).symlink_to(os.path.relpath(artifact.weights_folder, artifact.folder))
     manifest = Manifest(
         identity=info.identity,
         facts=info.facts,
-        config=info.source.config,
+        config=info.source.config | (adapter.config_changes if (adapter := info.source.adapter) else {}),
         compile_s=compile_s,
         variables=artifact.variables,
     )

@@ -36,9 +36,11 @@ def settle(assignment: Assignment, asked: VariantRequest, work: TextWork, target
         raise Unsupported("each batch size is a compile of its own on Neuron, so max is not searched. List the sizes.")
     context = assignment.model.facts.context_length
     if asked.sequence_length and context and asked.sequence_length > context:
-        raise Unsupported(f"--sequence-length {asked.sequence_length} exceeds the model's context length of {context}.")
+        raise Unsupported(f"a sequence length of {asked.sequence_length} exceeds the context length of {context}.")
     if asked.sequence_length and length > asked.sequence_length:
-        raise Unsupported(f"its {length} tokens exceed --sequence-length {asked.sequence_length}. Raise that.")
+        raise Unsupported(
+            f"its {length} tokens exceed the {asked.sequence_length} to compile for. Raise --sequence-length."
+        )
     cores = _cores(assignment.model.source.config, asked.cores, target.core_counts())
     libraries = {name: metadata.version(name) for name in ("torch", "transformers")}
     artifact = Artifact(

@@ -171,7 +171,7 @@ class Survey:
             case.variant.sequence_length = variant.sequence_length
         elif variant.cores or variant.sequence_length:
             # No error: one suite file serves every target.
-            message = "--cores and --sequence-length apply to Neuron alone, and changed nothing here"
+            message = "cores and a sequence length apply to Neuron alone, and changed nothing here"
             case.warnings.append(Notice(code="unused_option", message=message, remedy="On a CPU, use --threads."))
         host = self._detected.environment.host
         usable = min(host.allowed_cpus, host.cpu_limit or host.allowed_cpus)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import fake_inf2
+from support.adapters import save_adapter
 from support.fake_neuron_device import Chip, compiles
 from support.running import run_cases
 from support.tiny import EOS, edit_json, save_checkpoint
@@ -28,6 +29,12 @@ def test_the_work_and_the_tokens_are_the_cpus(tmp_path, family, rows, choice):
     counts = ("step_weight_bytes", "step_kv_bytes", "prefill_flops")
     assert [neuron.observed[name] for name in counts] == [cpu.observed[name] for name in counts]
     assert [len(iteration.times_s) for iteration in neuron.samples[0].iterations] == [10, 10]
+
+
+def test_an_adapter_is_compiled_into_its_base(llama, tmp_path):
+    (neuron,), (cpu,) = on_both(model=save_adapter(tmp_path / "tuned", llama))
+    (base,) = run_cases(model=llama, target="cpu", engine="generate")
+    assert neuron.output_token_ids == cpu.output_token_ids != base.output_token_ids
 
 
 def test_a_shape_has_the_cpus_weights():

@@ -79,7 +79,7 @@ def test_a_damaged_artifact_is_built_again(llama, tmp_path, part):
         ({"quantize": "bnb-nf4"}, "unsupported", "no quantized models"),
         ({"engine": "compiled"}, "unsupported", "does not run on the neuron target"),
         ({"batch_size": "max"}, "unsupported", "List the sizes"),
-        ({"sequence_length": 191}, "unsupported", "192 tokens exceed --sequence-length 191"),
+        ({"sequence_length": 191}, "unsupported", "192 tokens exceed the 191 to compile for"),
         ({"sequence_length": 9000}, "unsupported", "context length of 8192"),
         ({"cores": 4}, "unsupported", "from: 1, 2."),
         ({"model": "shape:smollm2-135m", "cores": 2}, "unsupported", "3 KV heads cannot be split over 2 cores"),

@@ -18,6 +18,7 @@ from genbench.launch.fleet.logs import LogReader
 from genbench.launch.fleet.members import Member, Outcome
 from genbench.launch.fleet.shipment import Shipment
 from genbench.launch.request import Request, refuse
+from genbench.report.codec import dump_report, load_report
 from genbench.spec.errors import CannotStart
 
 # While the log flows, the engine is seldom asked: an answer takes time from the benchmark.
@@ -123,7 +124,8 @@ class HostMember(Member):
 
 
 def _archive(report: Path) -> bytes:
-    content, buffer = report.read_bytes(), io.BytesIO()
+    # Not the file's bytes, which lack what its journal holds.
+    content, buffer = dump_report(load_report(report)).encode(), io.BytesIO()
     inside = PurePosixPath(Shipment.place_of(report)).relative_to("/")
     folder, file = tarfile.TarInfo(str(inside.parent)), tarfile.TarInfo(str(inside))
     folder.type, folder.mode, file.mode, file.size = tarfile.DIRTYPE, 0o755, 0o644, len(content)
