@@ -287,9 +287,9 @@ def test_the_cheapest_within_limits(limits, expected):
 def test_limits_that_nothing_meets_or_that_an_interval_crosses_are_said():
     report = batches(0.02)
     (none,) = genbench.compare(report, max_ttft=0.01).choices
-    assert none.entry is None and "batch 1, which would need about --max-ttft 0.0999" in none.notes[0]
+    assert none.entry is None and "batch 1, at about 0.0999 s to the first token" in none.notes[0]
     (close,) = genbench.compare(report, max_ttft=report.cases[1].metrics["ttft_s"].value * 1.001).choices
-    assert close.work.batch_size == 4 and "past --max-ttft" in close.notes[0]
+    assert close.work.batch_size == 4 and "to the first token, past the limit" in close.notes[0]
 
 
 def test_limits_compare_machines_whose_largest_batches_differ():
@@ -337,7 +337,7 @@ def test_the_api_refuses_what_the_flags_would(options):
 
 def test_a_page_never_replaces_a_report(command, tmp_path):
     done = command(machine(noisy_case()), flags=f"--html {tmp_path / 'a.json'}")
-    assert done.exit_code == 2 and "would overwrite" in done.stderr
+    assert done.exit_code == 2 and "is an input here" in done.stderr
     assert genbench.load_report(tmp_path / "a.json").cases
 
 

@@ -15,7 +15,7 @@ from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
 from genbench.spec.case import apart_from_batch
 
-_LIMIT_WORDS = {"ttft_s": "--max-ttft", "tpot_s": "--max-tpot"}
+LIMIT_WORDS = {"ttft_s": "to the first token", "tpot_s": "a token after it"}
 
 
 def rankings(contenders: Sequence[Contender], names: Sequence[str]) -> list[Ranking]:
@@ -127,11 +127,11 @@ def _overshoot(contender: Contender, limits: dict[str, float]) -> float:
 def _borderline(contender: Contender, limits: dict[str, float]) -> Iterator[str]:
     for name, limit in limits.items():
         if (figure := measured(contender.case, name)) and figure.ci95 and figure.ci95[1] > limit:
-            yield f"its interval reaches {figure.ci95[1]:.3g} s, past {_LIMIT_WORDS[name]}"
+            yield f"its interval reaches {figure.ci95[1]:.3g} s {LIMIT_WORDS[name]}, past the limit"
 
 
 def _nearest_miss(contenders: Sequence[Contender], limits: dict[str, float]) -> str:
     nearest = min(contenders, key=lambda each: _overshoot(each, limits))
     figures = ((name, measured(nearest.case, name)) for name in limits)
-    needs = " ".join(f"{_LIMIT_WORDS[name]} {figure.value:.3g}" for name, figure in figures if figure)
-    return f"the nearest is {nearest.label} at batch {nearest.case.work.batch_size}, which would need about {needs}"
+    needs = " and ".join(f"{figure.value:.3g} s {LIMIT_WORDS[name]}" for name, figure in figures if figure)
+    return f"the nearest is {nearest.label} at batch {nearest.case.work.batch_size}, at about {needs}"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from genbench.analysis.layout import format_figure, format_interval, format_regret
 from genbench.analysis.names import side_label, variant_label
+from genbench.analysis.ranking import LIMIT_WORDS
 from genbench.analysis.results import Choice, Comparison, Entry, Gate, Lead, Ranking, Ratio, Side, Source, Standings
 from genbench.analysis.tables import (
     BILLING_NOTE,
@@ -123,8 +124,8 @@ def terms_notes(comparison: Comparison) -> list[str]:
 
 
 def limits_words(comparison: Comparison) -> str:
-    limits = ((comparison.max_ttft_s, "to the first token"), (comparison.max_tpot_s, "a token after it"))
-    return "Cheapest within " + " and ".join(f"{limit:g} s {what}" for limit, what in limits if limit)
+    limits = ((comparison.max_ttft_s, "ttft_s"), (comparison.max_tpot_s, "tpot_s"))
+    return "Cheapest within " + " and ".join(f"{limit:g} s {LIMIT_WORDS[name]}" for limit, name in limits if limit)
 
 
 def choice_words(choice: Choice, comparison: Comparison) -> str:
