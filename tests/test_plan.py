@@ -165,3 +165,10 @@ def test_a_case_keeps_its_id_wherever_its_prompt_file_is(tmp_path):
     (tmp_path / "p.txt").write_text("hello there")
     (case,) = plan(model="a/b", prompt_file=tmp_path / "p.txt", precision="3%", keep_prompts="yes").cases
     assert (case.id, case.work.prompt.path) == ("ddadea1a54fb", str(tmp_path / "p.txt"))
+
+
+def test_a_models_name_is_never_its_users(tmp_path, monkeypatch):
+    (home := tmp_path / "ada").mkdir()
+    (home / "g.pt").touch()
+    monkeypatch.setenv("HOME", str(home))
+    assert [values.model_reference(text, tmp_path).name for text in ("~/g.pt", "~")] == ["g.pt", "~"]

@@ -1,6 +1,7 @@
 """Files of prompts and chats, in the forms that APIs and data sets give them."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,7 @@ def test_a_bad_chat_names_the_file_and_the_place(written, text, phrase):
     ("name", "text"),
     [
         ("p.jsonl", lines({"prompt": "One\n\ntwo", "id": 1}, {"prompt": " Three"}) + "\n\n"),
+        ("p.jsonl", lines({"prompt": "One\n\ntwo", "from": "mail"}, {"prompt": " Three", "score": math.nan})),
         ("p.ndjson", lines("One\n\ntwo", " Three")),
         (
             "p.jsonl",
@@ -161,7 +163,13 @@ def test_a_text_that_begins_with_json_is_still_a_text(written):
 
 @pytest.mark.parametrize(
     ("second", "phrase"),
-    [('{"promt": "b"}', "Did you mean prompt"), ('{"prompt": ""}', "is empty"), ('{"prompt": "b"', "not valid JSON")],
+    [
+        ('{"promt": "b"}', "Did you mean prompt"),
+        ('{"prompt": ""}', "is empty"),
+        ('{"prompt": NaN}', "has no prompt"),
+        ("```", "Markdown fence"),
+        ('{"prompt": "b"', "not valid JSON"),
+    ],
 )
 def test_a_bad_record_is_never_measured_as_text(written, second, phrase):
     with pytest.raises(BadInput, match=f"p.jsonl, line 2: .*{phrase}.* .txt"):

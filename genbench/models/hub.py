@@ -24,7 +24,7 @@ from huggingface_hub.utils import build_hf_headers, http_backoff  # type: ignore
 
 from genbench.models import checkpoint
 from genbench.models.checkpoint import FindWeights
-from genbench.report.store import how_to_mend
+from genbench.report.output import how_to_mend
 from genbench.spec.base import format_bytes
 from genbench.spec.errors import ModelUnavailable, summarize
 from genbench.spec.model import ModelSource, WeightFile

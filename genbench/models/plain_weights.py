@@ -34,9 +34,8 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 def weights_folder(source: ModelSource) -> Path:
     """What from_pretrained takes, once the weights are downloaded. The config comes from `load_config`."""
     own = Path(source.folder or "")
-    if not source.weights or not (
-        source.adapter or _is_wrapped(own / source.weights[0].name, source.weights[0].sha256)
-    ):
+    is_wrapped = (_is_wrapped(own / file.name, file.sha256) for file in source.weights)
+    if not source.weights or not (source.adapter or any(is_wrapped)):
         return own
     code = {path.name: path.read_text(errors="replace") for path in own.glob("*.py")}
     adapter = lora.identity_of(source.adapter) if source.adapter else None

@@ -56,7 +56,7 @@ def _read_records(path: Path, text: str, *, as_chats: bool) -> PromptFile:
     nodes = documents[0].children if len(documents) == 1 and documents[0].kind == "list" else documents
     if not nodes or (as_chats and path.suffix.lower() not in JSON_LINES and all(n.kind == "text" for n in nodes)):
         raise BadInput(f"{path} holds no list of messages. {chats.EXAMPLE} For plain text, use --prompt-file.")
-    if any(chats.is_message(node) and not node.present(_CHAT_KEYS) for node in nodes):
+    if any(chats.is_message(node) and not node.present((*_CHAT_KEYS, "prompt")) for node in nodes):
         records = [_Record("chat", chats.canonical_chat([item for node in nodes for item in node.items()]))]
     else:
         records = [_record(node, as_chats) for node in nodes]

@@ -13,15 +13,18 @@ from genbench.spec.errors import BadInput
 JSON_LINES = (".jsonl", ".ndjson")
 
 _GAP = re.compile(r"(?:\s++|(?://|#)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
-_TOKEN = re.compile(r'[][{}:,]|"(?:[^"\\]++|\\.)*+"|(?:-?[0-9][-+.0-9eE]*+|true|false|null)\b', re.DOTALL)
+_TOKEN = re.compile(
+    r'[][{}:,]|"(?:[^"\\]++|\\.)*+"|(?:-?[0-9][-+.0-9eE]*+|true|false|null|NaN|-?Infinity)\b', re.DOTALL
+)
 _DECODER = json.JSONDecoder(strict=False)
 _CLOSES = {"list": "]", "mapping": "}"}
 # libyaml is ten times as quick, and PyYAML's wheels hold it.
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge")}
+_FENCED = "it is inside a Markdown fence. Delete the lines that start with ```."
 _SLIPS = {
     r"^ *\t": "a line is indented with a tab. Indent with spaces.",
-    r"^```": "it is inside a Markdown fence. Delete the lines that start with ```.",
+    r"^```": _FENCED,
     r"^[ -]*\xa0|:\xa0": NO_BREAK_SPACE,
 }
 
@@ -70,6 +73,8 @@ def _read_json(text: str, builder: Builder) -> None:
 
     while (start := _after_gap(text, at)) < len(text):
         line += text.count("\n", at, start)
+        if text.startswith("```", start):
+            raise _NotJson(builder.error(line, f"this is not valid JSON: {_FENCED}"))
         if not (match := _TOKEN.match(text, start)):
             raise refusal(f"{text[start : start + 20].splitlines()[0]!r} is not a number, or text in double quotes")
         token, at, parent = match[0], match.end(), builder.parent

@@ -113,7 +113,8 @@ class Node:
     def present(self, known: Collection[str]) -> dict[str, "Node"]:
         """For another program's format: those of the known keys that have a value, whatever else is here."""
         fields = self.fields(known, others_allowed=True) if self.kind == "mapping" else {}
-        return {key: value for key, value in fields.items() if not value.is_null}
+        # From a data frame, a missing value comes as NaN.
+        return {key: each for key, each in fields.items() if not each.is_null and (each.quoted or each.text != "NaN")}
 
     def misspelt(self, needed: Collection[str]) -> str:
         """A sentence on a key here that is nearly a needed one, if there is such a key."""

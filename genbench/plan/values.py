@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from genbench.plan.files import is_mounted_elsewhere, locate
+from genbench.report.redaction import is_home
 from genbench.spec import shapes
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import MAX_CASES, ModelRef
@@ -237,11 +238,12 @@ def model_reference(text: str, base: Path) -> ModelRef:
         raise BadInput(f"cannot look at {text} ({error}). Check the path and its permissions.") from None
     if is_folder:
         path = path.resolve()
-        return ModelRef(kind="folder", name=path.name, path=valid_unicode(str(path)))
+        return ModelRef(kind="folder", name="~" if is_home(path) else path.name, path=valid_unicode(str(path)))
     if is_file:
         # Not through its own link: in the Hub's cache, that leads away from its config.
         path = path.parent.resolve() / path.name
-        return ModelRef(kind="file", name=f"{path.parent.name}/{path.name}", path=valid_unicode(str(path)))
+        name = path.name if is_home(path.parent) else f"{path.parent.name}/{path.name}"
+        return ModelRef(kind="file", name=name, path=valid_unicode(str(path)))
     if "," in text:
         raise BadInput(
             f"{text!r} is not a folder, and commas do not part models. Repeat --model, or in a suite write [a/b, c/d]."
