@@ -66,7 +66,7 @@ def test_a_shape_at_four_bits_is_invalid_only_with_a_bug(monkeypatch, bug):
     if bug:
         plant(monkeypatch, bug)
     # Wide enough to heed positions, and small in all else.
-    monkeypatch.setitem(NAMED_SHAPES, "llama-3.2-1b", Shape(1, 16, 2, 1024, 64, 512, 64))
+    monkeypatch.setitem(NAMED_SHAPES, "llama-3.2-1b", Shape(1, 16, 2, 2048, 64, 512, 64))
     flags = {"engine": "eager", "quantize": "int4", "batch_size": 2, "new_tokens": 32}
     (case,) = check_here(run_cases(model="shape:llama-3.2-1b", **flags), "shape:llama-3.2-1b")
     assert (case.status, case.quality.blind_to) == ("invalid" if bug else "ok", [])

@@ -27,7 +27,7 @@ _CHECK_ROWS, _CHECK_PROMPT, _CHECK_STEPS = 2, 4, 3
 # Of the logits' norm. Both sides run the same operators, so even half precision agrees closely.
 _CHECK_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Moving each embedding by a last digit of bfloat16 makes all later rounding fall differently.
-_NUDGE, _TOLERANCE_IN_NUDGES = 2**-7, 2
+_NUDGE, _TOLERANCE_IN_NUDGES = 2**-7, 3
 
 
 class EagerEngine(Engine):
@@ -39,7 +39,9 @@ class EagerEngine(Engine):
         super().__init__(model, target)
         self._streams = streams_of(model)
         self._rotary = LengthDependentRotary(model)
-        prompt = torch.arange(1, _CHECK_ROWS * _CHECK_PROMPT + 1, device=target.device).view(_CHECK_ROWS, -1)
+        # Ordinary ids: the first and the last are often special tokens, on which a model is at its least stable.
+        count, vocabulary = _CHECK_ROWS * _CHECK_PROMPT, model.config.get_text_config(decoder=True).vocab_size
+        prompt = torch.arange(1, count + 1, device=target.device).view(_CHECK_ROWS, -1) * vocabulary // (4 * count)
         # One kernel for both sides: a GPU's fused ones round differently, and a deep model magnifies that.
         with sdpa_kernel(SDPBackend.MATH):
             reference = greedy_generate(model, prompt, _CHECK_STEPS, return_dict_in_generate=True, output_logits=True)

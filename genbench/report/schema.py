@@ -72,7 +72,7 @@ class Reading(Data):
     """What a device says of itself."""
 
     values: Observed
-    unknown: dict[str, str] = Field(description="Why each null value is null.")
+    unknown: dict[str, Sensitive] = Field(description="Why each null value is null.")
 
 
 class Energy(Data):
@@ -270,7 +270,7 @@ class Device(Data):
     name: str
     memory_bytes: int
     details: Observed = {}
-    unknown: dict[str, str] = Field(default={}, description="Why each null detail is null.")
+    unknown: dict[str, Sensitive] = Field(default={}, description="Why each null detail is null.")
 
 
 class Host(Data):
@@ -311,7 +311,7 @@ class Price(Data):
 
 class Environment(Data):
     target: Literal["cpu", "cuda", "neuron"]
-    target_reason: str
+    target_reason: Sensitive
     devices: list[Device]
     host: Host
     instance_type: str | None

@@ -31,7 +31,8 @@ class Scripted(Engine):
         for step in range(new_tokens - self.missing_tokens):
             self.target.now += 0.02 if step else 0.2
             self.target.queued += self.lag
-            emit(prompt[:, 0], self.logits)
+            # A codebook model has rows of logits, and of tokens.
+            emit(prompt[:, :1] if self.logits is not None and self.logits.ndim == 2 else prompt[:, 0], self.logits)
 
     def graphs_compiled(self):
         return self.graphs
