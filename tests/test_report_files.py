@@ -71,7 +71,7 @@ def test_a_failed_write_keeps_the_last_report_and_prints_the_new(tmp_path, finis
 
 def test_a_full_disk_is_refused_at_the_start(tmp_path, monkeypatch):
     fill_the_disk(monkeypatch)
-    with pytest.raises(BadInput, match=r"No space left.*another place"):
+    with pytest.raises(BadInput, match=r"No space left.*--output"):
         ReportStore(tmp_path)
 
 

@@ -140,7 +140,9 @@ def test_a_killed_download_goes_and_a_live_one_stays(tmp_path):
         path.touch()
     with (locks / "bb.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        fetch_weights(SimpleNamespace(folder=repository / "snapshots/0", ref=None, missing_weights=list), print)
+        fetch_weights(
+            SimpleNamespace(folder=repository / "snapshots/0", ref=None, adapter=None, missing_weights=list), print
+        )
     assert set((repository / "blobs").iterdir()) == set(kept)
 
 
@@ -209,6 +211,7 @@ def test_a_trace_that_was_not_saved_is_made_again():
 
 def test_a_recording_that_was_not_saved_is_made_again(tmp_path):
     task, report = only_task(**random_vocoder(tmp_path), engine="eager"), reports.report()
+    report.plan.cases = []
     task.case.samples.append(reports.repeat(reports.iteration(0.2, 0, 1)))
     errands = SimpleNamespace(render=lambda *_: Rendered(files={"plain": b64encode(b"sound").decode()}, note=""))
     for attach, awaiting in ((full_disk, [[task]]), (lambda name, content: name, [])):

@@ -40,6 +40,8 @@ class ReportStore:
         # The file itself, past any link. A device or a pipe has none, and gets the last report alone.
         self.real: Path | None = None
         self._guard = guard or Guard()
+        # `resume` has no --output.
+        self._instead = "use another folder" if is_file else "name another place with --output"
         self._stream: BinaryIO | None = None
         # The file as last saved, locked: that tells a live run's report from a killed one's.
         self._held: BinaryIO | None = None
@@ -65,7 +67,7 @@ class ReportStore:
         place = self.path or self.folder
         if isinstance(error, BlockingIOError):
             return BadInput(f"a run is still writing {place}. Wait for it to end, or stop it.")
-        remedy = f"{how_to_mend(error, place)}, or use another place."
+        remedy = f"{how_to_mend(error, place)}, or {self._instead}."
         return BadInput(f"cannot write the report to {place}: {error.strerror}. {remedy}")
 
     def save(self, report: Report, *, is_last: bool = False) -> None:
