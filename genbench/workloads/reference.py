@@ -183,7 +183,8 @@ def _rounding(model: Any, variant: Variant) -> Iterator[None]:
         width = inputs[0].shape[-1]
         groups = inputs[0].unflatten(-1, (-1, GROUP if in_groups and width % GROUP == 0 else width))
         step = groups.abs().amax(-1, keepdim=True).clamp_min(torch.finfo().tiny) / 127
-        return (groups / step).round_().mul_(step).flatten(-2)
+        rounded: torch.Tensor = (groups / step).round_().mul_(step)
+        return rounded.flatten(-2)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
