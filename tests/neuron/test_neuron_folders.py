@@ -33,7 +33,7 @@ def test_a_foreign_folder_loads_as_it_is_with_its_sources_work(foreign, llama):
     assert (len(compiles()), largest.work, whole.variant.dtype) == (1, whole.work, "float32")
     assert whole.observed["neuron_config"] == strict_json((foreign / "neuron_config.json").read_text())
     assert (padded.observed["padded_batch_size"], padded.observed["padded_prompt_tokens"]) == (2, 32)
-    assert [warning.code for warning in padded.warnings] == ["source_unverified", "padded_batch"]
+    assert [warning.code for warning in padded.warnings] == ["source_unverified", "padded_length", "padded_batch"]
 
 
 @pytest.mark.parametrize(
@@ -104,4 +104,4 @@ def test_a_folder_exported_from_the_hub_takes_its_weights_and_identity_from_ther
     (case,), (cpu,) = strict_json(done.stdout)["cases"], run_cases(model=llama, target="cpu", engine="generate")
     assert (case["work"], case["output_token_ids"]) == (cpu.work.model_dump(), cpu.output_token_ids)
     assert case["observed"]["source_model"] == "owner/tiny"
-    assert (case["warnings"][0]["code"], case["quality"]["verdict"]) == ("padded_batch", "pass")
+    assert (case["warnings"][1]["code"], case["quality"]["verdict"]) == ("padded_batch", "pass")
