@@ -6,10 +6,10 @@ from genbench.engines.chunking import Chunk
 from support import tiny
 from support.running import check_here, run_cases
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 SWITCH = {"max_position_embeddings": 128, "original_max_position_embeddings": 32}
 MODELS = {
-    "phi3": ("phi3", SWITCH | {"rope_scaling": LONGROPE, "pad_token_id": 2}),
+    "phi3": ("phi3", SWITCH | {"rope_scaling": dict(LONGROPE), "pad_token_id": 2}),
     "longrope": ("llama", SWITCH | {"rope_scaling": LONGROPE | {"original_max_position_embeddings": 32}}),
     "dynamic": ("llama", {"max_position_embeddings": 32, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
 }

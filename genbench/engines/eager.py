@@ -1,6 +1,7 @@
 """Our own decoding loop over a static KV cache."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any
 
@@ -179,13 +180,16 @@ class EagerEngine(Engine):
 
     def _rounding_tolerance(self) -> float:
         """For a step that rounds at other places than transformers. Depth magnifies rounding, so it is measured."""
+        with self._nudged():
+            return _TOLERANCE_IN_NUDGES * self._distance(self._decode_uncompiled)
 
+    def _nudged(self) -> AbstractContextManager[object]:
         def nudge(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
             signs = torch.randint(2, embeddings.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
             return (embeddings * (1 + _NUDGE * signs.to(embeddings.device))).to(embeddings.dtype)
 
-        with self.model.get_input_embeddings().register_forward_hook(nudge):
-            return _TOLERANCE_IN_NUDGES * self._distance(self._decode_uncompiled)
+        hook: AbstractContextManager[object] = self.model.get_input_embeddings().register_forward_hook(nudge)
+        return hook
 
     @torch.no_grad()
     def _distance(self, decode: Decode) -> float:
