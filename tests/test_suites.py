@@ -122,3 +122,11 @@ def test_bad_suite_files(tmp_path, text, phrase):
 def test_an_unknown_suite_offers_the_nearest():
     with pytest.raises(BadInput, match="Did you mean standard"):
         load_suite("standart")
+
+
+def test_a_refusal_names_an_option_as_it_was_given(tmp_path):
+    (tmp_path / "s.yaml").write_text("runs: {model: a/b, inc_length: 8, max_length: 5}")
+    with pytest.raises(BadInput, match=": max_length 5 has no room"):
+        load_suite(str(tmp_path / "s.yaml")).plan({})
+    with pytest.raises(BadInput, match=": --max-length 6 has no room"):
+        load_suite(str(tmp_path / "s.yaml")).plan(flags(max_length="6"))

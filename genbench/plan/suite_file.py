@@ -30,7 +30,7 @@ SUITE_TARGET_KEYS = (*VARIANT_OPTIONS, "price_per_hour")
 
 _FLAGS_ONLY = {
     name: f"{name} is not a key, since a suite may be a stranger's. Give it as a flag: --{name.replace('_', '-')}."
-    for name in ("output", "trust_remote_code", "dry_run", "verbose")
+    for name in ("output", "overwrite", "trust_remote_code", "dry_run", "verbose")
 }
 _SETTINGS = {
     name: f"{name} holds for the whole suite. Move it under `defaults`." for name in OPTIONS if name not in RUN_KEYS

@@ -11,6 +11,7 @@ from genbench.plan.options import Values, workload_of
 from genbench.plan.suite_file import Layer, SuiteFile, read_suite
 from genbench.plan.sweep import Sweep, check_flags, layered, plan_sweeps
 from genbench.spec.errors import BadInput
+from genbench.spec.flags import flags_as_keys
 from genbench.spec.plan import TARGET_NAMES, Plan, TargetName
 
 
@@ -27,7 +28,9 @@ class Suite:
         """It holds every target's cases, so that it is the same on every machine."""
         check_flags(flags, self.file.workloads)
         sweeps = (sweep for run in self.file.runs for sweep in self._sweeps(run, flags))
-        plan = plan_sweeps(self.name, sweeps, self.file.columns)
+        written = {key for layer in (self.file.defaults, *self.file.runs) for key in layer.values}
+        with flags_as_keys(written - flags.keys()):
+            plan = plan_sweeps(self.name, sweeps, self.file.columns)
         if "price_per_hour" not in flags:
             self._price_each_target(plan)
         return plan
