@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import genbench
-from genbench.cli.reading import spare_reports
 from genbench.plan.options import OPTIONS
 from genbench.plan.suites import load_suite
 from genbench.plan.sweep import Sweep, plan_sweeps
 from genbench.plan.wav import read_wav
+from genbench.report.output import Guard
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import MAX_CASES
 
@@ -135,7 +135,7 @@ def test_a_large_report_is_spared_by_its_ends(tmp_path, sort_keys, encoding):
     text = json.dumps({"schema_version": 1, "cases": "a" * 2**22, "status": "complete"}, sort_keys=sort_keys)
     (tmp_path / "a.json").write_text(text, encoding)
     with pytest.raises(BadInput, match="would overwrite"):
-        spare_reports(tmp_path / "a.json", "--html")
+        Guard().check(tmp_path / "a.json")
 
 
 def test_a_long_wav_is_read_only_as_far_as_it_is_used(tmp_path):
