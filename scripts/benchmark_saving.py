@@ -28,10 +28,9 @@ Saved = TypeVar("Saved")
 class Clock:
     def __init__(self) -> None:
         self.measuring_s = self.unsaved_s = self.most_unsaved_s = 0.0
-        self._started = time.perf_counter()
 
     def __call__(self) -> float:
-        return self.measuring_s + time.perf_counter() - self._started
+        return self.measuring_s + time.perf_counter()
 
     def run_a_repeat(self, seconds: float) -> None:
         self.measuring_s += seconds

@@ -79,7 +79,7 @@ def test_saving_takes_under_2_percent_and_a_kill_loses_seconds(cases, repeat_s, 
 
 
 def test_a_small_report_is_whole_after_every_repeat(store):
-    run = Run(store.save, pytest.fail, whole_s=0.005)
+    run = Run(store.save, pytest.fail, whole_s=0.003)
     for at in (0, 1, 2, 0):
         run.measure(at)
         assert store.path.read_text() == run.text()

@@ -15,7 +15,7 @@ from genbench.report.privacy import without_prompts
 from genbench.report.schema import Case, Report
 from genbench.spec.plan import PlannedCase
 
-# Of the run's time so far. The rest of the 2% is for the last save.
+# Of the run's time so far. The rest of the 2% is for a report that has grown, and a disk that stalls.
 _WHOLE_SHARE, _JOURNAL_SHARE = 0.01, 0.0025
 # Repeats too quick to pay for a line each share one, up to this much work.
 _MOST_UNSAVED_S = 3.0
@@ -28,7 +28,8 @@ class _Budget:
     last_s: float = 0.0
 
     def covers_another(self, elapsed_s: float) -> bool:
-        return self.spent_s + self.last_s <= self.share * elapsed_s
+        """And the run's last save too."""
+        return self.spent_s + 2 * self.last_s <= self.share * elapsed_s
 
     def charge(self, seconds: float) -> None:
         self.spent_s, self.last_s = self.spent_s + seconds, seconds
