@@ -26,20 +26,22 @@ Saved = TypeVar("Saved")
 
 
 class Clock:
+    """The real one, and the repeats' time."""
+
     def __init__(self) -> None:
-        self.measuring_s = self.unsaved_s = self.most_unsaved_s = 0.0
+        self.measuring_s = self._saved_s = 0.0
 
     def __call__(self) -> float:
         return self.measuring_s + time.perf_counter()
 
-    def run_a_repeat(self, seconds: float) -> None:
-        self.measuring_s += seconds
-        self.unsaved_s += seconds
+    @property
+    def unsaved_s(self) -> float:
+        return self.measuring_s - self._saved_s
 
     def noting(self, save: Callable[[Saved], None]) -> Callable[[Saved], None]:
         def noted(what: Saved) -> None:
             save(what)
-            self.most_unsaved_s, self.unsaved_s = max(self.most_unsaved_s, self.unsaved_s), 0.0
+            self._saved_s = self.measuring_s
 
         return noted
 
@@ -58,22 +60,23 @@ def holds(cases: int, repeat_s: float, folder: Path) -> bool:
     (report, real), clock = started_report(cases), Clock()
     with closing(ReportStore(folder / f"{cases}.json")) as store:
         autosave = Autosave(clock.noting(store.save), clock.noting(store.append), clock)
-        began = clock()
+        began, lost_s = clock(), 0.0
         autosave.save_whole(report)
         for _ in range(3):
             for at, case in enumerate(report.cases):
                 own = {"id": case.id, "work": case.work, "samples": [*case.samples, real.samples[0]]}
                 report.cases[at] = real.model_copy(update=own)
-                clock.run_a_repeat(repeat_s)
+                clock.measuring_s += repeat_s
                 autosave.save(report, report.cases[at])
+                lost_s = max(lost_s, clock.unsaved_s)
         autosave.save_whole(report)
         saving_s = clock() - began - clock.measuring_s
     share = saving_s / (saving_s + clock.measuring_s)
     print(
         f"{cases:,} cases, 3 repeats of {repeat_s:g} s, {(folder / f'{cases}.json').stat().st_size / 1e6:.0f} MB: "
-        f"saving took {share:.2%}, and a kill would lose at most {clock.most_unsaved_s:.1f} s"
+        f"saving took {share:.2%}, and a kill would lose at most {lost_s:.1f} s"
     )
-    return share < MAX_SHARE and clock.most_unsaved_s < MAX_LOST_S
+    return share < MAX_SHARE and lost_s < MAX_LOST_S
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from genbench.report.codec import dump_report, load_report
 from support.containers import TINY, must, run, small_disk, started
 from support.engine import IS_PODMAN
 from support.running import ONCE, assert_refused, strict_json
@@ -44,7 +45,8 @@ def mounts(results, cache):
 
 
 def saved(results, name="r.json"):
-    return strict_json((results / name).read_text())
+    """With its journal."""
+    return strict_json(dump_report(load_report(results / name)))
 
 
 def statuses(report):

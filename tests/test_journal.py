@@ -27,7 +27,7 @@ class Run:
     """Its cases get their repeats in turn. A whole save takes `whole_s` for each case, and a line `line_s`."""
 
     def __init__(self, write, append, cases=3, whole_s=10.0, line_s=0.0, **flags):
-        self.now = self.saving_s = self.unsaved_s = self.most_unsaved_s = 0.0
+        self.now = self.saving_s = self.unsaved_s = 0.0
         self.report = machine(price=1, prompt_tokens=f"1..{cases}+1", **flags)
         self.report.status = "running"
         for planned in self.report.plan.cases:
@@ -40,7 +40,7 @@ class Run:
         def timed(what):
             save(what)
             self.now, self.saving_s = self.now + seconds, self.saving_s + seconds
-            self.most_unsaved_s, self.unsaved_s = max(self.most_unsaved_s, self.unsaved_s), 0
+            self.unsaved_s = 0
 
         return timed
 
@@ -74,8 +74,9 @@ def test_saving_takes_under_2_percent_and_a_kill_loses_seconds(cases, repeat_s, 
     for _ in range(3 * cases):
         run.now, run.unsaved_s = run.now + repeat_s, run.unsaved_s + repeat_s
         run.autosave.save(run.report)
+        assert run.unsaved_s <= 3
     run.autosave.save_whole(run.report)
-    assert run.saving_s < 0.02 * run.now and run.most_unsaved_s <= max(3.1, repeat_s)
+    assert run.saving_s < 0.02 * run.now
 
 
 def test_a_small_report_is_whole_after_every_repeat(store):

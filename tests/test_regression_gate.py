@@ -105,6 +105,13 @@ def test_the_repeats_that_it_names_mostly_decide(slowdown, verdict):
     assert verdicts.count(verdict) > len(named) / 2 and set(verdicts) <= {verdict, "undecided"}
 
 
+def test_the_wider_intervals_of_precision_runs_do_not_inflate_the_repeats():
+    def needed(**fields):
+        return gate_of(*([noisy_case(seed=seed, between=0.1, **fields)] for seed in (0, 1))).repeats_needed
+
+    assert needed(precision=0.03) == needed() > 3
+
+
 def test_a_loss_just_past_the_limit_seldom_passes_however_noisy():
     def gate(seed, noise):
         later = noisy_case(0.0212, first=0.212, seed=2 * seed + 1, between=noise, new=2)

@@ -82,6 +82,7 @@ def _run_facts(report: Report) -> Facts:
         "date": f"{report.started_at:%Y-%m-%d}",
         "status": report.status,
         **{name: str(getattr(settings, name)) for name in ("warmup", "iterations", "repeats")},
+        "precision": f"{100 * settings.precision:g}%" if settings.precision else None,
     }
 
 

@@ -8,7 +8,7 @@ from genbench.analysis.pairing import Pair
 from genbench.analysis.results import Gate, Regression, Undecided
 from genbench.report.metrics import measured
 from genbench.report.schema import Measured
-from genbench.report.statistics import ratio_interval, repeats_to_tell, scaled
+from genbench.report.statistics import MOST_REPEATS, as_if_planned, ratio_interval, repeats_to_tell, scaled
 from genbench.report.yardsticks import yardstick_of
 from genbench.spec.base import grouped
 from genbench.spec.plan import Settings
@@ -109,9 +109,11 @@ def _judge(row: _Row, percent: float, rows: int) -> Regression | None:
     elif widened[0] > limit:
         return _regression(row.pair.baseline, row.pair.candidate, f"{change}, and at least {widened[0] - 1:.1%}")
     else:
-        repeats = repeats_to_tell(row.after, row.before, limit, strict if ratio > limit else _CONFIDENCE)
+        sides = ((row.after, row.pair.candidate.case), (row.before, row.pair.baseline.case))
+        after, before = (as_if_planned(metric) if case.precision else metric for metric, case in sides)
+        repeats = repeats_to_tell(after, before, limit, strict if ratio > limit else _CONFIDENCE)
         reason = f"{change}, and may be {plain[1] - 1:.1%} worse; "
-        reason += f"about {repeats} repeats would tell" if repeats else "that is too near the limit to tell"
+        reason += f"about {repeats} repeats would tell" if repeats else f"even {MOST_REPEATS:,} repeats would not tell"
     return Undecided(**dict(_regression(row.pair.baseline, row.pair.candidate, reason)), repeats=repeats)
 
 

@@ -86,6 +86,8 @@ def plan_text(plan: Plan) -> str:
         f"{settings.name}: {count_cases(plan, target)}{'' if by_target else f' on target {target}'}, each "
         f"{plural(settings.repeats, 'repeat')} of {settings.warmup} warm-up and {settings.iterations} timed iterations"
     )
+    if settings.precision:
+        title += f", then more repeats to a precision of {100 * settings.precision:g}%"
     parts = grouped(plan.cases, lambda case: case.work.workload)
     return joined([title, *(line for cases in parts for line in (*_planned_table(cases, by_target), ""))])
 

@@ -176,7 +176,7 @@ def gate_words(gate: Gate) -> str:
         if all(each.repeats for each in gate.undecided):
             return f"{text}. To decide, make both runs with about --repeats {gate.repeats_needed}"
         rest = f", and --repeats {gate.repeats_needed} for the others" if gate.repeats_needed else ""
-        return f"{text}. More repeats cannot decide a row so near the limit: use another limit{rest}"
+        return f"{text}. Some are too noisy, or too near it, for repeats to decide: use another limit{rest}"
     if gate.is_incomplete:
         return "Regressions cannot be judged: that takes a pair of valid cases"
     return f"No regression past {gate.percent:g}% in {plural(gate.rows, 'row')}"

@@ -58,6 +58,14 @@ def repeats_to_tell(candidate: Measured, baseline: Measured, limit: float, confi
     return _fewest_above(min(candidate.n, baseline.n), is_enough)
 
 
+def as_if_planned(metric: Measured) -> Measured:
+    """A sequential metric, with the interval that the same repeats give where their count was fixed."""
+    if metric.ci95 is None:
+        return metric
+    margin = math.log1p(half_width(metric)) * _margin_of_mean(1, metric.n, False) / _margin_of_mean(1, metric.n, True)
+    return Measured(value=metric.value, ci95=_around(metric.value, margin), n=metric.n)
+
+
 def half_width(metric: Measured) -> float:
     """How far the interval reaches on its longer side, as a share of the value."""
     return metric.ci95[1] / metric.value - 1 if metric.ci95 else math.inf

@@ -6,7 +6,6 @@ In between, the cases that changed go to its journal.
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from genbench.report.codec import dump_report
 from genbench.report.context import put_in_context
@@ -15,24 +14,10 @@ from genbench.report.privacy import without_prompts
 from genbench.report.schema import Case, Report
 from genbench.spec.plan import PlannedCase
 
-# Of the run's time so far. The rest of the 2% is for a report that has grown, and a disk that stalls.
-_WHOLE_SHARE, _JOURNAL_SHARE = 0.01, 0.0025
-# Repeats too quick to pay for a line each share one, up to this much work.
-_MOST_UNSAVED_S = 3.0
-
-
-@dataclass
-class _Budget:
-    share: float
-    spent_s: float = 0.0
-    last_s: float = 0.0
-
-    def covers_another(self, elapsed_s: float) -> bool:
-        """And the run's last save too."""
-        return self.spent_s + 2 * self.last_s <= self.share * elapsed_s
-
-    def charge(self, seconds: float) -> None:
-        self.spent_s, self.last_s = self.spent_s + seconds, seconds
+# Of the run's time so far. The rest of the 2% is for a host that is busy, and a disk that stalls.
+_SHARE = 0.01
+# A repeat gets a line of its own while lines stay within this share. Quicker ones share a line, up to this much work.
+_JOURNAL_SHARE, _MOST_UNSAVED_S = 0.0025, 3.0
 
 
 class Autosave:
@@ -44,7 +29,9 @@ class Autosave:
     ) -> None:
         self._write, self._append, self._clock = write, append, clock
         self._started = self._saved_at = clock()
-        self._whole, self._journal = _Budget(_WHOLE_SHARE), _Budget(_JOURNAL_SHARE)
+        self._saving_s = self._journaling_s = 0.0
+        # What a whole save would take now, and what each repeat adds to that.
+        self._whole_s = self._growth_s = 0.0
         self._changed: dict[str, Case] = {}
         self._samples_saved: dict[str, int] = {}
         self._planned: dict[str, PlannedCase] = {}
@@ -55,20 +42,22 @@ class Autosave:
         self._write(report)
         self._samples_saved = {case.id: len(case.samples) for case in report.cases}
         self._planned = {planned.id: planned for planned in report.plan.cases}
-        self._note_saved(self._whole, began)
+        self._whole_s = self._note_saved(began)
+        self._growth_s = self._whole_s / max(1, len(report.cases), sum(self._samples_saved.values()))
 
     def save(self, report: Report, *changed: Case) -> None:
         """After a change to these cases, to the environment or to the recordings."""
         self._changed |= {case.id: case for case in changed}
+        self._whole_s += self._growth_s
         now = self._clock()
-        if self._whole.covers_another(now - self._started):
+        elapsed_s, is_due = now - self._started, now - self._saved_at >= _MOST_UNSAVED_S
+        # There must be room for this one, and for the run's last.
+        if self._saving_s + 2 * self._whole_s <= _SHARE * elapsed_s:
             self.save_whole(report)
-        elif self._append and (
-            self._journal.covers_another(now - self._started) or now - self._saved_at >= _MOST_UNSAVED_S
-        ):
+        elif self._append and (is_due or self._journaling_s <= _JOURNAL_SHARE * elapsed_s):
             self._append(self._entry(report))
             self._samples_saved |= {key: len(case.samples) for key, case in self._changed.items()}
-            self._note_saved(self._journal, now)
+            self._journaling_s += self._note_saved(now)
 
     def _entry(self, report: Report) -> str:
         saved = {key: self._samples_saved[key] for key in self._changed}
@@ -79,6 +68,8 @@ class Autosave:
         part.plan.prompts, part.merged_cases = {}, None
         return entry_line(dump_report(part), saved)
 
-    def _note_saved(self, budget: _Budget, began: float) -> None:
+    def _note_saved(self, began: float) -> float:
+        """Returns how long it took."""
         self._changed, self._saved_at = {}, self._clock()
-        budget.charge(self._saved_at - began)
+        self._saving_s += self._saved_at - began
+        return self._saved_at - began

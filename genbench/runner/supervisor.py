@@ -342,7 +342,8 @@ class Supervisor:
         if self._steps % (1 + len(self._tasks) // _CASES_A_STEP) == 0:
             left = [(task.case, task.repeats_left) for task in self._tasks]
             total = sum(max(self._plan.settings.repeats, len(case.samples) + count) for case, count in left)
-            self._last_outlook = 1 - sum(count for _, count in left) / max(1, total), self._estimator.left_s(left)
+            done, left_s = 1 - sum(count for _, count in left) / max(1, total), self._estimator.left_s(left)
+            self._last_outlook = done, left_s and min(left_s, max(0, self._deadline - time.monotonic()))
         self._steps += 1
         return self._last_outlook
 
