@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,8 @@ os.environ |= {
     # Inductor would compile and load a probe for each instruction set, in every worker.
     "TORCHINDUCTOR_VEC_ISA_OK": "1",
 }
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile(

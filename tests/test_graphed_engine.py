@@ -1,6 +1,7 @@
 """The engine that `compiled` is on a GPU, with the CPU standing in for the graph's replay."""
 
 import pytest
+import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from genbench.engines import attention, graphed
@@ -74,3 +75,28 @@ def test_a_step_that_no_graph_can_hold_is_not_called_compiled(llama, traced_only
     (case,) = run_cases(model=llama, adjust_target=adjust)
     assert (case.status, case.variant.engine, "cuda_graph" in case.observed) == ("ok", "eager", False)
     assert case.fallbacks[0].reason == "no CUDA graph can hold it. Use --engine eager."
+
+
+@pytest.mark.parametrize("stale", ["_tokens", "_positions"])
+def test_a_graph_that_keeps_a_stale_input_is_caught_before_it_is_timed(llama, traced_only, monkeypatch, stale):
+    replay_at = GraphedEngine._replay_at
+
+    def forgetful(self, tokens, position):
+        kept = {"_tokens": (self._tokens.clone(), position), "_positions": (tokens, int(self._positions))}
+        return replay_at(self, *kept[stale])
+
+    monkeypatch.setattr(GraphedEngine, "_replay_at", forgetful)
+    (case,) = run_cases(model=llama, adjust_target=replay_like_a_gpu)
+    assert case.variant.engine == "eager" and "off the model's own" in case.fallbacks[0].reason
+
+
+def test_each_step_is_queued_before_the_last_token_is_read(llama, traced_only):
+    target, events = CpuTarget(), []
+    replay_like_a_gpu(target)
+    engine = GraphedEngine(load_model(assignment(model=llama, dtype="float32"), target).module, target)
+    engine.prepare(prompt := torch.tensor([[0, 5]]), 4)
+    replay = engine._replay
+    engine._replay = lambda: events.append("step") or replay()
+    engine.generate(prompt, 4, lambda *_: events.append("read"))
+    # The first token is read at once, so that the time to it holds no decoding.
+    assert events == ["read", "step", "step", "read", "step", "read", "read"]

@@ -12,6 +12,7 @@ def engine_class(name: str, target: "Target") -> type["Engine"]:
     """Each engine lives in the module of its name, and is imported only when chosen."""
     module = name
     if name == "compiled":
-        module = "graphed" if target.replays_graphs else "fused" if target.kernel_instructions() else name
+        on_a_gpu = "tuned" if target.kernel_multiprocessors() else "graphed"
+        module = on_a_gpu if target.replays_graphs else "fused" if target.kernel_instructions() else name
     engine: type[Engine] = getattr(import_module(f"{__name__}.{module}"), f"{module.title()}Engine")
     return engine

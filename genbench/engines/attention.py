@@ -1,4 +1,4 @@
-"""Attention on a GPU: seeing which kernel runs, and sparing a masked decode step a copy of the cache."""
+"""Attention on a GPU: choosing and seeing which kernel runs, and sparing a masked decode step a copy of the cache."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,6 +16,11 @@ from genbench.report.schema import Notice, Observed
 
 # Arguments that change the scores, and that only transformers' own function handles.
 _SPECIAL = ("position_bias", "softcap", "s_aux", "head_mask")
+
+
+def rule_out_cudnn_attention() -> None:
+    """It plans anew for each key length, which decoding would time, and only some releases of torch prefer it."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 class KernelWatch(TorchFunctionMode):

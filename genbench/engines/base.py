@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from genbench.engines.attention import KernelWatch
+from genbench.engines.attention import KernelWatch, rule_out_cudnn_attention
 from genbench.engines.traffic import Traffic, study
 from genbench.models.loading import LoadedModel, import_model_code, load_model
 from genbench.report.schema import Compilation, Notice, Observed
@@ -68,6 +68,7 @@ class Engine(BaseEngine, ABC):
         self.model = model
         self.target = target
         self._kernels = KernelWatch()
+        rule_out_cudnn_attention()
 
     @classmethod
     def import_libraries(cls, assignment: Assignment, target: Target) -> None:
@@ -108,8 +109,8 @@ class Engine(BaseEngine, ABC):
     def warnings(self) -> list[Notice]:
         return self._kernels.warnings()
 
-    def compiles_one_row(self) -> bool:
-        """Such a step multiplies by weight-only codes as they are."""
+    def reads_codes(self) -> bool:
+        """Whether its decode step multiplies by weight-only codes as they are."""
         return False
 
 

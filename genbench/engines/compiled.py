@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from genbench.engines.compiling import REMEDY, allow_compiling, compilation_since, graph_counts, refusal_of
 from genbench.engines.eager import Choice, EagerEngine
 from genbench.engines.static_cache import Buffers
+from genbench.models.integer_layers import WeightOnlyLinear
 from genbench.report.schema import Compilation, Observed
 from genbench.spec.errors import Unsupported
 from genbench.targets.base import Target
@@ -41,7 +42,7 @@ class CompiledEngine(EagerEngine):
         self._failures: dict[int, str] = {}
 
     @cached_property
-    def _compiled_step(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor, bool]]:
+    def _compiled_step(self) -> Callable[..., tuple[torch.Tensor, Choice, bool]]:
         # Only the lengths are marked as varying, so a case gets the same code whatever ran before it.
         return torch.compile(self._step, fullgraph=True, dynamic=False)
 
@@ -58,8 +59,9 @@ class CompiledEngine(EagerEngine):
             * self._write_out,
         }
 
-    def compiles_one_row(self) -> bool:
-        return self._whole.rows == 1
+    def reads_codes(self) -> bool:
+        layers = (each for each in self.model.modules() if isinstance(each, WeightOnlyLinear))
+        return all(each.reads_codes(self._whole.rows) for each in layers)
 
     def _prepare_decoding(self, prompt: torch.Tensor, new_tokens: int) -> Compilation | None:
         if new_tokens == 1:
@@ -97,18 +99,19 @@ class CompiledEngine(EagerEngine):
         # The length travels as the size of an empty tensor, which torch.compile can be told will vary.
         span = torch.empty(position + 1, 0)
         torch._dynamo.mark_dynamic(span, 0)
-        return self._run_compiled(tokens, torch.full((1,), position, device=tokens.device), self._buffers, span)
+        return self._run_compiled(tokens, torch.full((1,), position, device=tokens.device), self._buffers, span)[1]
 
-    def _run_compiled(self, *arguments: Any) -> Choice:
-        logits, tokens, was_compiled = self._compiled_step(*arguments)
+    def _run_compiled(self, *arguments: Any) -> tuple[torch.Tensor, Choice]:
+        """All logits, and what was chosen from them."""
+        logits, choice, was_compiled = self._compiled_step(*arguments)
         if not was_compiled:
             raise Unsupported(f"torch.compile ran the step without compiling it. {REMEDY}")
-        return logits, tokens
+        return logits, choice
 
     def _step(
         self, tokens: torch.Tensor, positions: torch.Tensor, buffers: Buffers, span: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    ) -> tuple[torch.Tensor, Choice, bool]:
         with _WrittenOutProducts() if self._write_out else nullcontext():
             logits = self._forward(tokens[:, None], positions, None if span is None else span.shape[0] - 1, buffers)
         choice = self._choose(logits) if self._streams else (logits.amax(-1), logits.argmax(-1))
-        return *choice, torch.compiler.is_compiling()
+        return logits, choice, torch.compiler.is_compiling()

@@ -12,6 +12,8 @@ from genbench.targets.instructions import InstructionSet
 
 # Rounding takes several float32 copies of this many values, at a time.
 _BLOCK = 2**20
+_ALL = slice(None)
+_KERNEL_ROWS = 256
 _ROUNDERS = {8: packing.round_to_int8, 4: packing.round_to_int4}
 
 
@@ -75,18 +77,43 @@ class DynamicLinear(IntegerLinear):
 
 
 class WeightOnlyLinear(IntegerLinear):
-    """Compiled for one row, it is one loop over the codes. Otherwise it restores the matrix for each product."""
+    """Compiled for a few rows, it multiplies by the codes. Otherwise it restores the matrix for each product."""
 
     scales: torch.Tensor
 
-    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int, like: torch.Tensor) -> None:
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        bias: nn.Parameter | None,
+        bits: int,
+        like: torch.Tensor,
+        multiprocessors: int | None = None,
+    ) -> None:
         super().__init__(weight.shape, bias, bits, like)
         self._keep(weight, 1, _ROUNDERS[bits])
+        # Set where genbench's Triton kernel takes this layer.
+        self.splits = None
+        if multiprocessors and self.in_features % packing.GROUP == 0:
+            from genbench.kernels.gpu_products import unraced_splits
+
+            self.splits = unraced_splits(self.out_features, self.in_features, multiprocessors)
+
+    def reads_codes(self, rows: int) -> bool:
+        """When it is compiled."""
+        return rows <= (_KERNEL_ROWS if self.splits else 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not (torch.compiler.is_compiling() and x.numel() == self.in_features):
-            return nn.functional.linear(x, self._restored(x.dtype), self.bias)
-        product = self._times(x.flatten().float()).view(*x.shape[:-1], -1)
+        rows = x.reshape(-1, self.in_features)
+        if not (torch.compiler.is_compiling() and self.reads_codes(len(rows))):
+            return nn.functional.linear(x, self.restored(x.dtype), self.bias)
+        product: torch.Tensor
+        if self.splits:
+            product = torch.ops.genbench.weight_only_product(rows, self.codes, self.scales, self.bits, self.splits).sum(
+                0
+            )
+        else:
+            product = self._times(rows[0].float())
+        product = product.view(*x.shape[:-1], -1)
         return (product if self.bias is None else product + self.bias).to(x.dtype)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
@@ -99,14 +126,14 @@ class WeightOnlyLinear(IntegerLinear):
         low, high = self._halves(torch.float32)
         return (low * first + high * second).sum((1, 2))
 
-    def _restored(self, dtype: torch.dtype) -> torch.Tensor:
+    def restored(self, dtype: torch.dtype, outputs: slice = _ALL) -> torch.Tensor:
         if self.bits == 8:
-            return self.codes * self.scales[:, None].to(dtype)
-        return torch.cat(self._halves(dtype), -1).flatten(1)[:, : self.in_features]
+            return self.codes[outputs] * self.scales[outputs, None].to(dtype)
+        return torch.cat(self._halves(dtype, outputs), -1).flatten(1)[:, : self.in_features]
 
-    def _halves(self, dtype: torch.dtype) -> list[torch.Tensor]:
-        scales, offsets = self.scales.to(dtype).chunk(2, -1)
-        return [torch.addcmul(offsets, codes.to(dtype), scales) for codes in (self.codes & 15, self.codes >> 4)]
+    def _halves(self, dtype: torch.dtype, outputs: slice = _ALL) -> list[torch.Tensor]:
+        codes, (scales, offsets) = self.codes[outputs], self.scales[outputs].to(dtype).chunk(2, -1)
+        return [torch.addcmul(offsets, each.to(dtype), scales) for each in (codes & 15, codes >> 4)]
 
 
 class TiedEmbedding(nn.Embedding):
@@ -126,4 +153,4 @@ def integer_layer(
     like = torch.empty(0, dtype=dtype, device=target.device)
     if instructions := target.kernel_instructions():
         return DynamicLinear(weight, bias, bits, like, instructions)
-    return WeightOnlyLinear(weight, bias, bits, like)
+    return WeightOnlyLinear(weight, bias, bits, like, target.kernel_multiprocessors())

@@ -19,7 +19,7 @@ _HEAD_BITS = 8
 RESTORED_WEIGHTS = Notice(
     code="restored_weights",
     message="each step restored the quantized weights to the dtype, which saves memory but costs time",
-    remedy="On this device only --engine compiled at batch 1 reads them as they are.",
+    remedy="Only --engine compiled reads them as they are: at batch 1, or at up to 256 on a GPU from Ampere on.",
 )
 
 

@@ -111,7 +111,8 @@ def _time_one(trial: Trial, target: Target, clock: Callable[[], float]) -> Itera
     stamps: list[float] = []
 
     def stamp() -> None:
-        target.synchronize()
+        if not trial.reads_results:
+            target.synchronize()
         stamps.append(clock())
 
     target.synchronize()

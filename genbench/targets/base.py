@@ -101,6 +101,11 @@ class Target(ABC):
         """From the host's memory, without waiting for the work that the device has queued."""
         return batch.to(self.device)
 
+    def download(self, result: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Queue a copy to the host. The function waits for that copy, and not for work queued after it."""
+        copy = result.to("cpu", copy=True)
+        return lambda: copy
+
     @abstractmethod
     def available_memory(self) -> int:
         """The bytes that this process could still allocate."""
@@ -140,6 +145,10 @@ class Target(ABC):
 
     def kernel_instructions(self) -> InstructionSet | None:
         """What genbench's own kernels are built for, if they run here."""
+        return None
+
+    def kernel_multiprocessors(self) -> int | None:
+        """How many processors genbench's Triton kernels must fill, if they run here."""
         return None
 
     def outruns_own_kernels(self, dtype: torch.dtype, rows: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib import metadata
 from importlib.util import find_spec
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -63,6 +64,8 @@ class CudaTarget(Target):
             raise BadInput(f"{_why_unusable(error)} {presence.CPU_INSTEAD}") from error
         self._properties = torch.cuda.get_device_properties(self.device)
         self._card = nvml.Card(str(self._properties.uuid))
+        # A graph keeps the memory that its step freed, and the allocator does not count that.
+        self._working_bytes: WeakKeyDictionary[torch.cuda.CUDAGraph, int] = WeakKeyDictionary()
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
@@ -121,6 +124,16 @@ class CudaTarget(Target):
     def upload(self, batch: torch.Tensor) -> torch.Tensor:
         return batch.pin_memory().to(self.device, non_blocking=True)
 
+    def download(self, result: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy, arrived = result.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> torch.Tensor:
+            arrived.synchronize()
+            return copy
+
+        return wait
+
     def release_freed_memory(self) -> None:
         torch.cuda.empty_cache()
 
@@ -138,7 +151,7 @@ class CudaTarget(Target):
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self.device)
+        return torch.cuda.max_memory_allocated(self.device) + sum(self._working_bytes.values())
 
     def read(self) -> Reading:
         reading = self._card.read()
@@ -157,6 +170,11 @@ class CudaTarget(Target):
     def cache_bytes(self) -> int:
         return int(self._properties.L2_cache_size)
 
+    def kernel_multiprocessors(self) -> int | None:
+        # Triton has no tensor-core code for older cards.
+        takes_them = self._properties.major >= _BFLOAT16_SINCE and find_spec("triton")
+        return self._properties.multi_processor_count if takes_them else None
+
     def capture(self, step: Callable[[], Output]) -> Callable[[], Output]:
         # Libraries set up a workspace for each stream, and must not do so during the capture.
         stream = self._capture_stream
@@ -166,8 +184,11 @@ class CudaTarget(Target):
                 step()
             _refuse_waiting_for_the_device(step)
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.reset_peak_memory_stats(self.device)
         with torch.cuda.graph(graph, stream=stream):
             output = step()
+        freed = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
+        self._working_bytes[graph] = freed
 
         def replay() -> Output:
             graph.replay()

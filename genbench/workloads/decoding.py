@@ -80,7 +80,7 @@ class DecodingTrial(Trial):
 
     def _warnings(self) -> list[Notice]:
         warnings = [*self._model.warnings, *self._engine.warnings()]
-        if RESTORED_WEIGHTS in warnings and self._engine.compiles_one_row():
+        if RESTORED_WEIGHTS in warnings and self._engine.reads_codes():
             warnings.remove(RESTORED_WEIGHTS)
         return warnings
 

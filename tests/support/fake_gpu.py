@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pynvml
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 @dataclass
@@ -153,7 +154,7 @@ def replay_like_a_gpu(target):
             # A graph calls no Python, so nothing around the replay may see into it.
             modes = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
             try:
-                for output, fresh in zip(outputs, step(), strict=True):
+                for output, fresh in zip(tree_leaves(outputs), tree_leaves(step()), strict=True):
                     output.copy_(fresh)
             finally:
                 for mode in modes:
