@@ -4,18 +4,19 @@
 the prompt's text as the key: they tell nothing to a reader who lacks it, beyond what its hash does.
 """
 
-import hashlib
 import hmac
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from contextlib import suppress
 from functools import lru_cache
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
 from genbench.report.schema import Case, Report, TokenRows
 from genbench.spec.base import Data
 from genbench.spec.plan import MAX_CASES, Plan, Prompt, prompt_of
 
-_TAG_BYTES = 16
 _MOST_BYTES = 2**30
 
 
@@ -59,34 +60,20 @@ def _sealed(case: Case, text: str) -> Case:
     if not (case.prompt_token_ids or case.output_token_ids or repeats):
         return case
     tokens = _Tokens.model_construct(prompt=case.prompt_token_ids, output=case.output_token_ids, repeats=repeats)
-    plain = zlib.compress(tokens.model_dump_json().encode(), 1)
-    tag = _tag(plain, text)
+    sealed = _cipher(text).encrypt(zlib.compress(tokens.model_dump_json().encode(), 1), None)
     samples = [each.model_copy(update={"output_token_ids": None}) for each in case.samples]
     emptied = {"prompt_token_ids": None, "output_token_ids": None, "samples": samples}
-    return case.model_copy(update=emptied | {"sealed_tokens": urlsafe_b64encode(tag + _xor(plain, tag, text)).decode()})
+    return case.model_copy(update=emptied | {"sealed_tokens": urlsafe_b64encode(sealed).decode()})
 
 
 def _opened(sealed: str, text: str) -> _Tokens:
-    with suppress(ValueError, zlib.error):
-        raw = urlsafe_b64decode(sealed)
-        tag = raw[:_TAG_BYTES]
-        plain = _xor(raw[_TAG_BYTES:], tag, text)
-        if _tag(plain, text) == tag:
-            return _Tokens.model_validate_json(zlib.decompressobj().decompress(plain, _MOST_BYTES))
+    with suppress(ValueError, InvalidTag, zlib.error):
+        plain = _cipher(text).decrypt(urlsafe_b64decode(sealed), None)
+        return _Tokens.model_validate_json(zlib.decompressobj().decompress(plain, _MOST_BYTES))
     return _Tokens()
 
 
-def _tag(plain: bytes, text: str) -> bytes:
-    """It is the nonce too, as in SIV, so that equal ids are saved alike and no others share a key stream."""
-    return hmac.digest(_key(text), plain, "sha256")[:_TAG_BYTES]
-
-
-def _xor(data: bytes, tag: bytes, text: str) -> bytes:
-    stream = hashlib.shake_256(_key(text) + tag).digest(len(data))
-    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
-
-
 @lru_cache(maxsize=MAX_CASES)
-def _key(text: str) -> bytes:
-    """The report holds the text's plain SHA-256, from which this must not follow."""
-    return hmac.digest(b"genbench sealed tokens", text.encode(), "sha256")
+def _cipher(text: str) -> AESSIV:
+    """SIV saves equal ids alike. The report holds the text's plain SHA-256, from which the key must not follow."""
+    return AESSIV(hmac.digest(b"genbench sealed tokens", text.encode(), "sha512"))
