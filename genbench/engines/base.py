@@ -64,6 +64,9 @@ class BaseEngine:
 class Engine(BaseEngine, ABC):
     """Greedy decoding of a fixed number of tokens, with EOS ignored. Raises Unsupported where it cannot."""
 
+    # Whether it queues a step before it emits the token of the last, which is then on the host.
+    runs_ahead = False
+
     def __init__(self, model: Any, target: Target) -> None:
         self.model = model
         self.target = target

@@ -34,6 +34,8 @@ class GraphedEngine(CompiledEngine):
 
     def __init__(self, model: Any, target: Target) -> None:
         super().__init__(model, target)
+        # A codebook model's next step waits for the codes that `emit` samples.
+        self.runs_ahead = not self._streams
         self._replay: Step | None = None
         self._tokens = self._positions = torch.empty(0)
 
@@ -44,10 +46,10 @@ class GraphedEngine(CompiledEngine):
 
     @torch.no_grad()
     def generate(self, prompt: torch.Tensor, new_tokens: int, emit: Emit) -> None:
-        if self._streams:
+        if not self.runs_ahead:
             return super().generate(prompt, new_tokens, emit)
         logits, tokens = self._prefill(prompt)
-        emit(tokens, logits)
+        emit(self.target.download(tokens)(), logits)
         # Each step is queued before the token of the last is read, so the card never waits for the host.
         unread = None
         for position in range(prompt.shape[1], prompt.shape[1] + new_tokens - 1):

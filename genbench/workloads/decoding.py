@@ -28,6 +28,7 @@ class DecodingTrial(Trial):
 
     def __init__(self, assignment: Assignment, engine: Engine, model: LoadedModel, traffic: Traffic | str) -> None:
         self._assignment, self._engine, self._model, self._traffic = assignment, engine, model, traffic
+        self.reads_results = engine.runs_ahead
         self._set_up()
 
     @abstractmethod
