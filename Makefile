@@ -67,6 +67,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python scripts/benchmark_vocoder.py
 	$(BIN)/python scripts/benchmark_train.py
 	$(BIN)/python scripts/benchmark_compare.py
+	$(BIN)/python scripts/benchmark_saving.py
 
 $(VENV)/.installed: pyproject.toml docker/requirements-cpu.txt
 	scripts/make-venv $(PYTHON) $(VENV) docker/requirements-cpu.txt
