@@ -3,6 +3,7 @@
 import pytest
 
 from genbench.models.loading import LoadedModel
+from genbench.report.regret import NOT_SCORED_YET
 from genbench.runner.measure import measure
 from genbench.workloads.text import TextTrial
 from support import reports
@@ -64,7 +65,8 @@ def test_an_engine_that_stops_early_is_an_error(assignment):
         timed(assignment, missing_tokens=2)
 
 
-def test_an_engine_with_no_logits_is_not_said_to_be_finite(assignment):
+def test_an_engine_with_no_logits_is_left_to_be_judged_by_its_tokens(assignment):
     trial = TextTrial(assignment, Scripted(None, Device()), NO_MODEL, "it has no model")
     trial.run(lambda: None)
-    assert trial.outcome().quality.reason.endswith("the engine gives no logits to check")
+    quality = trial.outcome().quality
+    assert (quality.reason, quality.chosen_logits) == (NOT_SCORED_YET, None)

@@ -18,8 +18,6 @@ from genbench.workloads.prompts import Prompts, build_prompts
 
 
 class TextTrial(DecodingTrial):
-    reads_results = True
-
     def _set_up(self) -> None:
         self._prompts = _prompts(self._assignment)
         self._ids, self._steps = torch.tensor(self._prompts.rows), self._assignment.text.new_tokens
