@@ -123,6 +123,16 @@ def test_the_file_is_found_beside_the_report_and_a_pipe_in_its_place_is_not_open
     assert found.cases == report.cases
 
 
+@pytest.mark.parametrize("command", ["export r.json --output", "show r.json --html", "compare r.json --html"])
+@pytest.mark.parametrize("place", ["private/chat.json", "chat.json"])
+def test_no_reader_of_a_report_writes_over_the_file_that_unseals_it(command, place):
+    made_up()
+    shutil.move("private/chat.json", place)
+    done = here(f"{command} {place} --overwrite")
+    assert done.exit_code == 2 and "is an input" in done.stderr
+    assert Path(place).read_text() == CHAT
+
+
 def test_each_line_of_a_jsonl_is_found_though_lines_were_added():
     lines = [json.dumps({"prompt": f"{TEXT} {number}"}) for number in range(3)]
     Path("private/p.jsonl").write_text("\n".join(lines[:2]))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,6 +11,9 @@ from genbench.cli.flags import overwrite_flag
 from genbench.plan import values
 from genbench.report.output import Guard, expanded, is_same_file, legible, output_path, refusing, write_document
 from genbench.spec.errors import BadInput
+
+if TYPE_CHECKING:
+    from genbench.report.schema import Report
 
 _reports_argument = click.argument("files", metavar="REPORT...", nargs=-1, required=True, type=expanded)
 _html_flag = click.option("--html", metavar="FILE", help="Also write one self-contained page, with charts.")
@@ -27,8 +31,8 @@ def show(files: tuple[Path, ...], html: str | None, overwrite: bool) -> None:
 
     if html and len(files) > 1:
         raise BadInput("show --html takes one report. For a page of several, use `genbench compare --html`.")
-    page, guard = _open_output(html, files, overwrite)
     loaded = [load_report(file) for file in files]
+    page, guard = _open_output(html, files, loaded, overwrite)
     if page:
         from genbench.analysis.comparison import compare_reports
         from genbench.analysis.findings import summary
@@ -75,10 +79,11 @@ def compare(
     from genbench.analysis.wording import gate_words
     from genbench.report.codec import collector_paused, load_figures
 
-    page, guard = _open_output(html, files, overwrite)
     with collector_paused():
+        loaded = [load_figures(file) for file in files]
+        page, guard = _open_output(html, files, loaded, overwrite)
         comparison = compare_reports(
-            [load_figures(file) for file in files],
+            loaded,
             [legible(file) for file in files],
             prices=_prices_by_report(prices, files),
             max_ttft_s=values.named("--max-ttft", max_ttft, values.seconds),
@@ -114,30 +119,29 @@ def export(files: tuple[Path, ...], form: str, place: str | None, overwrite: boo
     from genbench.analysis.export import FORMATS
     from genbench.report.codec import load_report
 
-    output, guard = _open_output(None if place == "-" else place, files, overwrite)
+    loaded = [load_report(file) for file in files]
+    output, guard = _open_output(None if place == "-" else place, files, loaded, overwrite)
+    named = list(zip(map(legible, files), loaded, strict=True))
     if form == "optimum-neuron":
-        _export_optimum_neuron(files, output, guard)
+        _export_optimum_neuron(named, output, guard)
         return
-    text = FORMATS[form]([(legible(file), load_report(file)) for file in files])
+    text = FORMATS[form](named)
     if output:
         _write(output, text, guard)
     else:
         click.echo(text, nl=False)
 
 
-def _export_optimum_neuron(files: Sequence[Path], output: Path | None, guard: Guard) -> None:
+def _export_optimum_neuron(named: Sequence[tuple[Path, "Report"]], output: Path | None, guard: Guard) -> None:
     from genbench.analysis.optimum_neuron import documents
-    from genbench.report.codec import load_report
 
-    found = [(file, text) for file in files for text in documents(load_report(file))]
+    found = [(file, text) for file, report in named for text in documents(report)]
     if not found:
         raise BadInput("no case is ok and of text, and this format holds no others. Use --format csv.")
     names_a_file = output and not output.is_dir() and (output.suffix.lower() == ".json" or output.exists())
     if output and not (names_a_file and len(found) == 1):
         # Nothing in a report has a say in the name.
-        texts = {
-            output / f"{legible(file).stem}-optimum-neuron-{at}.json": text for at, (file, text) in enumerate(found, 1)
-        }
+        texts = {output / f"{file.stem}-optimum-neuron-{at}.json": text for at, (file, text) in enumerate(found, 1)}
         for path in texts:
             _check(path, guard)
         for path, text in texts.items():
@@ -175,11 +179,17 @@ def _prices_by_report(texts: Sequence[str], files: Sequence[Path]) -> list[float
     return prices
 
 
-def _open_output(place: str | None, files: Sequence[Path], overwrite: bool) -> tuple[Path | None, Guard]:
+def _open_output(
+    place: str | None, files: Sequence[Path], reports: Sequence["Report"], overwrite: bool
+) -> tuple[Path | None, Guard]:
     """Checked before the work. In `compare --html results/*.json` the shell makes the first report the page's name."""
-    guard, path = Guard(files, overwrite), None if place is None else output_path(place)
-    if path:
-        _check(path, guard)
+    if place is None:
+        return None, Guard()
+    from genbench.plan.recorded_prompts import prompt_paths
+
+    prompts = [path for file, report in zip(files, reports, strict=True) for path in prompt_paths(report, file)]
+    guard, path = Guard([*files, *prompts], overwrite), output_path(place)
+    _check(path, guard)
     return path, guard
 
 

@@ -58,6 +58,12 @@ def restore_prompts(report: Report, place: Path, given: Sequence[PromptSource], 
     unseal_tokens(report)
 
 
+def prompt_paths(report: Report, place: Path) -> list[Path]:
+    """The files here that may hold the text that the report at `place` lacks, and so the key to its tokens."""
+    prompts = {each.path: each for each in missing_prompts(report.plan)}
+    return [path for prompt in prompts.values() for path in _places(prompt, place)]
+
+
 def missing_prompts(plan: Plan) -> list[Prompt]:
     return [prompt for prompt in private_prompts(plan).values() if prompt.key not in plan.prompts]
 

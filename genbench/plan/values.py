@@ -26,7 +26,7 @@ _EXPONENT = re.compile(r"[0-9]{1,10}(?:\.[0-9]{0,17})?[eE][-+]?[0-9]{1,2}")
 HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _UNDERSCORED = re.compile(r"[1-9][0-9]{0,2}(?:_[0-9]{3}){1,3}")
 # The ends of a number with a thousands mark, as they would stand in a list.
-_MARKED = re.compile(r"(?<![0-9.+xX])(?=([1-9][0-9]{0,2}),([0-9]{3})(?![0-9]))")
+_MARKED = re.compile(r"(?<![0-9+xX])(?<![0-9]\.)(?=([1-9][0-9]{0,2}),([0-9]{3})(?![0-9]))")
 # Names from elsewhere, which likeness would miss or mislead on: the nearest to gpu is cpu.
 _MEANT = {
     **dict.fromkeys(("gpu", "nvidia"), "cuda"),
