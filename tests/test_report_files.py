@@ -2,6 +2,7 @@ import errno
 import getpass
 import json
 import os
+import pwd
 import socket
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from genbench.cli.destination import Destination
 from genbench.cli.main import main
 from genbench.plan.recorded import recorded_plan
+from genbench.report import redaction
 from genbench.report.codec import dump_report, load_report, report_schema
 from genbench.report.redaction import make_redactor
 from genbench.report.schema import Compilation
@@ -117,6 +119,13 @@ def test_no_home_folder_stays(monkeypatch, text, redacted):
     assert make_redactor()(text) == make_redactor()(redacted) == redacted
 
 
+def test_a_home_folder_under_a_domain_or_a_group_goes_whole(monkeypatch):
+    monkeypatch.setattr(pwd, "getpwall", lambda: [pwd.struct_passwd(("bob", "", 1, 1, "", "/home/LAB/bob", "/bin/sh"))])
+    monkeypatch.setattr(redaction, "_other_homes", redaction._other_homes.__wrapped__)
+    monkeypatch.setenv("HOME", "/home/LAB/alice")
+    assert make_redactor()("/home/LAB/bob/m /home/LAB/alice/m") == "/<home>/m ~/m"
+
+
 def test_what_a_worker_observed_is_redacted(llama):
     def observing(target):
         target.observed = lambda: {"config": {"flags": ["--cache=/home/bob/c", 2]}}
@@ -133,6 +142,7 @@ def test_what_a_worker_observed_is_redacted(llama):
         ("node7/m", {}, "node7"),
         ("scratch/someone/m [1]", {}, "someone"),
         ("home/bob/m", {}, "bob"),
+        ("users/bob/m", {}, "bob"),
         ("home/someone/m", {}, "someone"),
     ],
 )

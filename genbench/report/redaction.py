@@ -19,7 +19,7 @@ _SECRET_NAME = re.compile(r"TOKEN(?!I[SZ])|SECRET|PASSWORD|API_KEY|ACCESS_KEY", 
 _SHORTEST_SECRET = 8
 _WORD_STARTS, _WORD_ENDS = r"(?<![\w.~>-])", r"(?![\w-])"
 # Anyone's home, wherever it is mounted. Under Users, a name may be two words.
-_ANY_HOME = re.compile(r"/(?:Users/\w+ [A-Z]\w*(?=/)|(?:home[s\d]*|Users)/\w(?:[\w.@\\-]*\w)?)")
+_ANY_HOME = re.compile(r"/(?:Users/\w+ [A-Z]\w*(?=/)|(?:home[s\d]*|[Uu]sers)/\w(?:[\w.@\\-]*\w)?)")
 _HOME, _USER, _HOST, _SECRET = "/<home>", "<user>", "<host>", "<secret>"
 _HIDDEN = re.compile(f"({_HOME}|{_USER}|{_HOST}|{_SECRET})")
 # Each may take a search of a folder, and the report may be a stranger's.
@@ -47,8 +47,7 @@ def redacted_values(values: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 def is_home(path: Path) -> bool:
     """Whether its last part may be a person's name."""
-    found = _ANY_HOME.search(text := str(path))
-    return bool(found and found.end() == len(text)) or text in (*_own_homes(), *_other_homes())
+    return _is_named_as_home(text := str(path)) or text in (*_own_homes(), *_other_homes())
 
 
 def restored_paths(redacted: str) -> list[Path]:
@@ -59,7 +58,7 @@ def restored_paths(redacted: str) -> list[Path]:
     parts = _HIDDEN.split(rest)
     if not rest.startswith(("/", _SECRET)) or len(parts) // 2 > _MOST_HIDDEN or "\0" in rest:
         return []
-    homes = ["/home/*", "/home[s0-9]*/*", "/Users/*", *map(glob.escape, _other_homes())]
+    homes = ["/home/*", "/home[s0-9]*/*", "/[Uu]sers/*", *map(glob.escape, _other_homes())]
     own = {_USER: [_user()], _HOST: [_host()], _SECRET: list(_secrets())}
     exact = {mark: [glob.escape(name) for name in names if name] for mark, names in own.items()}
     found: list[Path] = []
@@ -109,6 +108,11 @@ def _is_place(value: str) -> bool:
     return value.startswith("/") and os.access(value, os.F_OK)
 
 
+def _is_named_as_home(path: str) -> bool:
+    """Not /home/DOMAIN/name, where the name would stay."""
+    return bool((found := _ANY_HOME.search(path)) and found.end() == len(path))
+
+
 def _own_homes() -> tuple[str, ...]:
     """As it is named and, since a plan's paths are resolved, as it really is."""
     with suppress(RuntimeError):  # An unknown uid has neither a home nor a name.
@@ -121,7 +125,7 @@ def _own_homes() -> tuple[str, ...]:
 def _other_homes() -> tuple[str, ...]:
     """Those of people who log in here, where the folder's name alone does not show it. The longest come first."""
     named = {each.pw_dir for each in pwd.getpwall() if each.pw_shell.endswith("sh")}
-    homes = {each for home in named if not _ANY_HOME.search(home) for each in (home, os.path.realpath(home))}
+    homes = {each for home in named if not _is_named_as_home(home) for each in (home, os.path.realpath(home))}
     return tuple(sorted((each for each in homes if each.startswith("/") and len(each) > 1), key=len, reverse=True))
 
 
