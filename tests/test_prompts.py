@@ -102,6 +102,8 @@ def test_a_template_that_refuses_the_chat_fails_only_its_own_model(tmp_path, cha
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"of": "mill", "at": 2}'}}]}
 PARTS = {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
 HELLO = [{"role": "user", "content": "Hi"}]
+RULES = [{"role": "system", "content": "a"}, *HELLO, {"role": "developer", "content": "b"}]
+EACH_MESSAGE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
 
 
@@ -122,6 +124,8 @@ ARGUMENTS = "messages[1].tool_calls[0].function.arguments"
             ", with the calls' arguments as JSON text",
         ),
         ([PARTS], "{{ messages[0].content }}", "a\nb", ""),
+        (RULES, EACH_MESSAGE, "system:a\n\nb;user:Hi;", ""),
+        (RULES, "{# 'developer' #}" + EACH_MESSAGE, "system:a;user:Hi;developer:b;", ""),
         (
             [PARTS, *HELLO],
             "{% for m in messages %}{% for p in m['content'] %}({{ p.text }}){% endfor %}{% endfor %}",

@@ -37,6 +37,8 @@ def render_chat(name: str, tokenizer: Any, content: str) -> tuple[str, str]:
     template = tokenizer.get_chat_template(tools=arguments.get("tools"))
     template = _TODAY.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
     unread = ", which leaves out the tools" if "tools" in arguments and "tools" not in template else ""
+    if not re.search(r"""["']developer["']""", template):
+        messages = _without_developer_role(messages)
     refusals = []
     for form, change in _forms(messages, takes_parts=bool(_LOOP_OVER_CONTENT.search(template))):
         try:
@@ -56,6 +58,16 @@ def _refusal(error: Exception, template: str) -> str:
     if type(error) is TemplateError:
         words = next(words[:end] for end in range(len(words), -1, -1) if words[:end] in template)
     return f"{type(error).__name__}: {words}"
+
+
+def _without_developer_role(messages: Messages) -> Messages:
+    """A template that never names the role may drop its messages. They join the system's, at the start."""
+    if all(message["role"] != "developer" for message in messages):
+        return messages
+    roles = ("system", "developer")
+    texts = [_joined(message["content"]) for message in messages if message["role"] in roles]
+    system = {"content": "\n\n".join(filter(None, texts)), "role": "system"}
+    return [system, *(message for message in messages if message["role"] not in roles)]
 
 
 def _forms(messages: Messages, *, takes_parts: bool) -> Iterator[tuple[Messages, str]]:
