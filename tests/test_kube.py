@@ -121,13 +121,15 @@ def test_a_runtime_class_and_a_scheduler_go_to_the_machines_named():
 @pytest.fixture
 def listed(monkeypatch):
     """The Hub's listing of each model, since no test holds gigabytes to publish."""
-    files = {"config.json": 1, "a.safetensors": 3 * 2**30, "b.safetensors": 2**30, "pytorch_model.bin": 4 * 2**30}
+    files = {"config.json": 1, "model-1.safetensors": 3 * 2**30, "model-2.safetensors": 2**30}
+    files |= dict.fromkeys(("pytorch_model.bin", "consolidated.safetensors"), 4 * 2**30)
 
     def model_info(self, name, **_):
-        sizes = {"adapter_model.safetensors": 1} if name == "owner/adapter" else files
+        sizes = {"config.json": 1, "adapter_model.safetensors": 1} if name == "owner/adapter" else files
         return ModelInfo(id=name, siblings=[{"rfilename": file, "size": size} for file, size in sizes.items()])
 
     monkeypatch.setattr(HfApi, "model_info", model_info)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,8 @@ def test_a_job_asks_for_the_disk_that_it_needs_and_is_not_held_to_that(listed, a
 
 
 def test_a_size_that_the_hub_does_not_give_is_said_to_be_a_guess():
-    assert render("quick --target cpu,cuda --model owner/a").stderr.count("size of owner/a is unknown") == 1
+    said = "the size of owner/a is unknown (HF_HUB_OFFLINE is set), so it is taken to be 16Gi"
+    assert render("quick --target cpu,cuda --model owner/a").stderr.count(said) == 1
     assert "warning" not in render("quick --target cpu --model owner/a --disk 9g").stderr
 
 

@@ -1,12 +1,12 @@
 """The room that a Job needs on its node's disk, so that a node too small for it is never chosen."""
 
+import fnmatch
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
 from genbench.launch.hub_token import mirror_exposure
 from genbench.launch.kube.machines import Machine
-from genbench.spec.base import format_bytes
 from genbench.spec.errors import summarize
 from genbench.spec.model import DTYPE_BYTES
 from genbench.spec.plan import ModelRef, Plan
@@ -17,7 +17,8 @@ _GIB = 2**30
 _BASE_BYTES = {"cpu": 4 * _GIB, "cuda": 12 * _GIB, "neuron": 30 * _GIB}
 # An 8B model in 16 bits.
 _UNKNOWN_MODEL_BYTES = 16 * _GIB
-_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")
+# A run fetches the first that a repository has, and no other copy, such as Mistral's consolidated.safetensors.
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "bigvgan_generator.pt")
 _ANSWER_TIMEOUT_S = 10
 
 SizeOf = Callable[[ModelRef], int]
@@ -31,9 +32,10 @@ def estimate_disks(machines: Sequence[Machine], plan: Plan | None, warn: Callabl
         try:
             return _hub_bytes(model)
         except Exception as error:  # The client has errors of its own, and its transport's.
+            why = error if type(error) is LookupError else f"the Hub gave none: {summarize(error, 100)}"
             warn(
-                f"the size of {model.name} is unknown ({summarize(error, 100)}), so "
-                f"{format_bytes(_UNKNOWN_MODEL_BYTES)} of disk is set aside for it. --disk sets a Job's total."
+                f"the size of {model.name} is unknown ({why}), so it is taken to be "
+                f"{_UNKNOWN_MODEL_BYTES // _GIB}Gi. --disk sets a Job's total."
             )
             return _UNKNOWN_MODEL_BYTES
 
@@ -70,11 +72,12 @@ def _values(model: ModelRef, download_bytes: SizeOf) -> int:
 def _hub_bytes(model: ModelRef) -> int:
     from huggingface_hub import HfApi, constants
 
+    if constants.HF_HUB_OFFLINE:
+        raise LookupError("HF_HUB_OFFLINE is set")
     hub = HfApi(token=False if mirror_exposure(constants.ENDPOINT) else None)
     info = hub.model_info(model.name, revision=model.revision, files_metadata=True, timeout=_ANSWER_TIMEOUT_S)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or () if "/" not in file.rfilename}
-    # Without a config it is an adapter, whose base is far larger.
-    for ending in _WEIGHT_ENDINGS if "config.json" in sizes else ():
-        if total := sum(size for name, size in sizes.items() if name.endswith(ending)):
+    for pattern in _WEIGHT_FILES:
+        if total := sum(sizes[name] for name in fnmatch.filter(sizes, pattern)):
             return total
     raise LookupError("the Hub lists no whole model there")
