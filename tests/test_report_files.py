@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from genbench.cli.destination import Destination
 from genbench.cli.main import main
+from genbench.cli.progress import LogProgress
 from genbench.plan.recorded import recorded_plan
 from genbench.report import redaction
 from genbench.report.codec import dump_report, load_report, report_schema
@@ -260,3 +261,10 @@ def test_a_machine_that_no_formula_can_take_is_refused(tmp_path, spoil):
     (tmp_path / "r.json").write_text(json.dumps(content))
     with pytest.raises(BadInput, match="no machine has"):
         load_report(tmp_path / "r.json")
+
+
+def test_a_resumed_case_that_has_figures_is_not_said_to_be_unable_to_run(capsys):
+    begun, refused = case(repeat(iteration(0.2, 0.02, 2))), case(rows=2)
+    refused.status, refused.reason = "unsupported", "too long"
+    LogProgress().surveyed(report(begun, refused))
+    assert "1 of 2 cases can run" in capsys.readouterr().err

@@ -51,7 +51,7 @@ class LogProgress:
 
     def surveyed(self, report: Report) -> None:
         self.follow(report)
-        runnable = sum(case.status == "pending" for case in report.cases)
+        runnable = sum(case.status in ("pending", "ok") for case in report.cases)
         self.say(f"{runnable} of {plural(len(report.cases), 'case')} can run on {describe_machine(report.environment)}")
         if report.plan.settings.target == "auto":
             self.say(f"the target is {report.environment.target}, because {report.environment.target_reason}")
