@@ -10,7 +10,7 @@ _GATE_TILE = 1024
 
 
 @triton.jit
-def _summed(first: tl.tensor, inside: tl.tensor, stride: int, splits: tl.constexpr) -> tl.tensor:
+def _summed(first: tl.tensor, inside: tl.tensor, stride: tl.int64, splits: tl.constexpr) -> tl.tensor:
     total = tl.load(first, inside, 0.0).to(tl.float32)
     for split in tl.static_range(1, splits):
         total += tl.load(first + split * stride, inside, 0.0)
@@ -23,7 +23,7 @@ def _add_and_norm(
     change: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    stride: int,
+    stride: tl.int64,
     epsilon: float,
     width: tl.constexpr,
     tile: tl.constexpr,
@@ -45,7 +45,7 @@ def _add_and_norm(
 def _gate(
     both: tl.tensor,
     out: tl.tensor,
-    stride: int,
+    stride: tl.int64,
     width: int,
     tile: tl.constexpr,
     splits: tl.constexpr,
@@ -68,7 +68,7 @@ def _rotate(
     start: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
-    stride: int,
+    stride: tl.int64,
     tokens: int,
     capacity: int,
     epsilon: float,
