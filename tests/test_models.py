@@ -205,7 +205,7 @@ def test_a_checkpoint_saved_by_transformers_5_is_the_same_model_on_4(llama, tmp_
     plain = {key: value for key, value in json.loads((llama / "config.json").read_text()).items() if "rope" not in key}
     (old / "config.json").write_text(json.dumps(plain | {"rope_theta": 50.0, "rope_scaling": scaling}))
     (new / "config.json").write_text(json.dumps(plain | {"rope_parameters": scaling | {"rope_theta": 50.0}}))
-    edit_json(new / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    edit_json(new / "tokenizer_config.json", tokenizer_class="TokenizersBackend", extra_special_tokens=["<s>"])
     unscaled, *scaled = (run_cases(model=each, engine="generate")[0].output_token_ids for each in (llama, old, new))
     assert scaled[0] == scaled[1] != unscaled
 

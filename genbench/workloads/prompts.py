@@ -1,5 +1,6 @@
 """Prompts of an exact length, as token ids. They never depend on the target or the variant."""
 
+import json
 import math
 import random
 from dataclasses import dataclass, field
@@ -134,12 +135,10 @@ def _load_tokenizer(name: str, folder: str, trust_remote_code: bool) -> Any:
     # Given no files, transformers may build a tokenizer with an empty vocabulary.
     if not (has_vocabulary(folder) or Path(folder, "tokenizer_config.json").exists()):
         raise ModelUnavailable(f"{name} has no tokenizer. {remedy}")
-    # transformers 5 saves a plain tokenizer under a class name that 4, which Neuron needs, does not know.
     config = read_system_file(Path(folder, "tokenizer_config.json"))
-    plain = '"TokenizersBackend"' in config
-    loader = PreTrainedTokenizerFast if plain and transformers.__version__.startswith("4.") else AutoTokenizer
     try:
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        loader, options = _loader_for(json.loads(config or "{}"))
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     except Exception as error:
         if "trust_remote_code" in str(error):
             remedy = "It needs Python code of its own: read that, then add --trust-remote-code."
@@ -150,3 +149,13 @@ def _load_tokenizer(name: str, folder: str, trust_remote_code: bool) -> Any:
         # A Llama's default, which transformers 4 keeps and 5 does not.
         tokenizer.add_bos_token = True
     return tokenizer
+
+
+def _loader_for(config: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """transformers 5 saves a class name, and a list of special tokens, that 4 cannot read. Neuron needs 4."""
+    if not transformers.__version__.startswith("4."):
+        return AutoTokenizer, {}
+    loader = PreTrainedTokenizerFast if config.get("tokenizer_class") == "TokenizersBackend" else AutoTokenizer
+    if isinstance(extra := config.get("extra_special_tokens"), list):
+        return loader, {"extra_special_tokens": {}, "additional_special_tokens": extra}
+    return loader, {}
