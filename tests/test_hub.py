@@ -98,9 +98,15 @@ def test_every_request_outlasts_a_busy_hub(hub, waits, status):
 
 
 @pytest.mark.parametrize(
-    ("status", "words"), [(429, r"limited .*HTTP 429\).*HF_TOKEN"), (503, r"overloaded .*503\).*later")]
+    ("status", "token", "words"),
+    [
+        (429, None, r"limited .*HTTP 429\).*HF_TOKEN"),
+        (429, "hf_madeup", "Wait a few minutes(?!.*HF_TOKEN)"),
+        (503, None, r"overloaded .*503\).*later"),
+    ],
 )
-def test_a_hub_that_stays_busy_is_named_as_such(hub, waits, status, words):
+def test_a_hub_that_stays_busy_is_named_as_such(hub, waits, monkeypatch, status, token, words):
+    monkeypatch.setattr("genbench.models.hub.get_token", lambda: token)
     hub.fault = lambda method, path: status
     with pytest.raises(ModelUnavailable, match=f"not in the cache, and .*{words}"):
         hub_source(TINY, with_code=False)

@@ -16,6 +16,7 @@ from huggingface_hub import (
     constants,
     errors,
     get_hf_file_metadata,
+    get_token,
     hf_hub_download,
     hf_hub_url,
     try_to_load_from_cache,
@@ -145,7 +146,7 @@ def _outage(error: BaseException) -> tuple[str, str] | None:
     if (status := _status(error)) not in _BUSY:
         return None
     if status == 429:
-        remedy = "Wait a few minutes, and set HF_TOKEN, which has a higher limit than none"
+        remedy = "Wait a few minutes" + ("" if get_token() else ", and set HF_TOKEN for a higher limit")
         return "the Hub still limited our requests after several tries (HTTP 429)", remedy
     return f"the Hub was still down or overloaded after several tries (HTTP {status})", "Try again later"
 
