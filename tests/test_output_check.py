@@ -11,7 +11,7 @@ from genbench.runner.task import Task
 from genbench.spec.shapes import NAMED_SHAPES, Shape
 from support.buggy_engines import BUGS, RestartsPositions, SwapsCaches, plant
 from support.running import check_here, plan, run_cases, scores_of, survey
-from support.tiny import save_checkpoint
+from support.tiny import CONFIGS, save_checkpoint
 
 AUDIO = {"workload": "audio", "duration": 1, "frame_rate": 40, "codebooks": 2, "prompt_tokens": 8, "engine": "eager"}
 
@@ -75,9 +75,28 @@ def test_a_shape_at_four_bits_is_invalid_only_with_a_bug(monkeypatch, bug):
 def test_the_engines_logits_show_a_fault_that_changes_no_token():
     (case,) = check_here(run_cases(model="shape:2x2x64", engine="eager", new_tokens=32), "shape:2x2x64")
     assert case.quality.logit_error_nats < 1e-4
-    case.quality.chosen_logits = [each + 0.05 for each in case.quality.chosen_logits]
+    case.quality.chosen_logits = [[each + 0.05 for each in row] for row in case.quality.chosen_logits]
     check_here([case], "shape:2x2x64")
-    assert (case.status, case.quality.worst_window_nats) == ("invalid", 0) and "logits are 0.05 nats" in case.reason
+    assert (case.status, case.quality.worst_window_nats) == ("invalid", 0) and "are 0.05 nats" in case.reason
+
+
+@pytest.mark.parametrize("bug", [None, SwapsCaches])
+def test_each_rows_logits_show_swapped_caches_where_a_tied_head_repeats_its_token(monkeypatch, bug):
+    if bug:
+        plant(monkeypatch, bug, slice(1, 3))
+    monkeypatch.setitem(NAMED_SHAPES, "llama-3.2-1b", Shape(1, 4, 2, 256, 64, 512, 64, tied=True))
+    flags = {"engine": "eager", "batch_size": 4, "new_tokens": 32}
+    (case,) = check_here(run_cases(model="shape:llama-3.2-1b", **flags), "shape:llama-3.2-1b")
+    assert (case.status, case.quality.worst_window_nats) == ("invalid" if bug else "ok", 0)
+
+
+def test_a_large_logits_own_rounding_is_no_fault(tmp_path, monkeypatch):
+    # Gemma scales its embeddings, so with a tied head the last token's logit is about 20.
+    monkeypatch.setitem(CONFIGS, "gemma", CONFIGS["llama"] | {"head_dim": 16})
+    folder = save_checkpoint(tmp_path, "gemma", hidden_size=1024, num_hidden_layers=1, tie_word_embeddings=True)
+    flags = {"random_weights": True, "engine": "eager", "dtype": "bfloat16", "new_tokens": 32}
+    (case,) = check_here(run_cases(model=folder, **flags), folder)
+    assert case.status == "ok" and case.quality.logit_error_nats > 2 * case.quality.limit_nats
 
 
 def test_a_pass_names_the_fault_that_its_weights_would_hide(monkeypatch):

@@ -15,6 +15,8 @@ LIMIT_NATS = 0.2
 _LIMIT_IN_ROUNDINGS, _LEAST_LIMIT_NATS = 3, 0.01
 # Rounding moves every logit, and only now and then the choice of a token.
 _LOGIT_ALLOWANCE = 2
+# The last digit of bfloat16. A tied head can give one logit so large that its own rounding outweighs all the rest.
+_LAST_DIGIT = 2**-7
 # One row stands for all, so a fault counts as shown only if it is over the limit by this factor.
 _CLEARLY_OVER = 2
 _FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
@@ -38,8 +40,8 @@ class Scores(Data):
     # Against the very weights that ran.
     regrets: list[list[float]]
     unquantized: list[list[float]] | None = None
-    # Of the first row's first steps.
-    largest_logits: list[float] = []
+    # Of the first steps only.
+    largest_logits: list[list[float]] = []
     sensitivity: Sensitivity | None = None
     reference: str
 
@@ -48,6 +50,9 @@ class Scores(Data):
         if self.sensitivity is None:
             return LIMIT_NATS
         return max(_LEAST_LIMIT_NATS, float(f"{_LIMIT_IN_ROUNDINGS * self.sensitivity.rounding_nats:.2g}"))
+
+    def logit_limit_nats(self, row: int) -> float:
+        return max(_LOGIT_ALLOWANCE * self.limit_nats, _LAST_DIGIT * sum(map(abs, self.largest_logits[row])) / WINDOW)
 
 
 def worst_window(regrets: Sequence[float]) -> tuple[float, int]:
@@ -68,27 +73,28 @@ def logit_error(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return sum(abs(a - b) for a, b in zip(ours, theirs, strict=False)) / WINDOW
 
 
-def judge(scores: Scores, rows: int, chosen_logits: list[float] | None = None) -> Quality:
+def judge(scores: Scores, rows: int, chosen_logits: list[list[float]] | None = None) -> Quality:
     """The engine's `chosen_logits` show a fault that changes no token, as where random weights repeat one."""
     windows = [worst_window(row) for row in scores.regrets]
     at = max(range(len(windows)), key=lambda row: windows[row][0])
     (worst, step), limit = windows[at], scores.limit_nats
-    error = logit_error(chosen_logits, scores.largest_logits) if chosen_logits and scores.sensitivity else None
+    errors = list(map(logit_error, chosen_logits or [], scores.largest_logits)) if scores.sensitivity else []
+    stray = next((row for row, error in enumerate(errors) if error > scores.logit_limit_nats(row)), None)
     fault = None
     if worst > limit:
         fault = (
             f"row {at % rows} has a regret of {worst:.3g} nats over {WINDOW} steps from step {step} (both count "
             f"from 0), and the limit is {limit:g}: these are not the tokens that its weights give"
         )
-    elif error and error > _LOGIT_ALLOWANCE * limit:
+    elif stray is not None:
         fault = (
-            f"the first row's logits are {error:.3g} nats from those that its weights give, "
-            f"and the limit is {_LOGIT_ALLOWANCE * limit:g}"
+            f"the logits of row {stray} (counted from 0) are {errors[stray]:.3g} nats from those that its weights "
+            f"give, and the limit is {scores.logit_limit_nats(stray):.2g}"
         )
     hidden = [
         name
         for name, (regret, distance) in (scores.sensitivity.faults.items() if scores.sensitivity else ())
-        if max(regret, 0 if error is None else distance / _LOGIT_ALLOWANCE) <= _CLEARLY_OVER * limit
+        if max(regret / limit, distance / scores.logit_limit_nats(0) if errors else 0) <= _CLEARLY_OVER
     ]
     return Quality(
         verdict="fail" if fault else "pass",
@@ -100,7 +106,7 @@ def judge(scores: Scores, rows: int, chosen_logits: list[float] | None = None) -
         worst_row=at % rows,
         worst_step=step,
         reference=scores.reference,
-        logit_error_nats=error,
+        logit_error_nats=max(errors, default=None),
         blind_to=[] if fault else hidden,
         unscored_rows=len({row % rows for row, regrets in enumerate(scores.regrets) if not regrets}),
     )

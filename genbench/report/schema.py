@@ -173,12 +173,12 @@ class Quality(Data):
     worst_row: int | None = None
     worst_step: int | None = Field(default=None, description="Where that window starts. Both count from 0.")
     reference: str | None = Field(default=None, description="The dtype and target that the reference ran in.")
-    chosen_logits: list[float] | None = Field(
+    chosen_logits: list[list[float]] | None = Field(
         default=None,
-        description="For random weights: the engine's, in the first 32 steps of the latest output's row 0.",
+        description="For random weights: the engine's, in the first 32 steps of each row of the latest output.",
     )
     logit_error_nats: float | None = Field(
-        default=None, description="Their summed distance from the reference's, / 32. Above twice the limit, it fails."
+        default=None, description="The worst row's summed distance of those from the reference's, / 32."
     )
     blind_to: list[Fault] = Field(
         default=[], description="Faults that would have passed too, since these random weights hardly show them."

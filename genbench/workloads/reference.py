@@ -57,7 +57,7 @@ class Reference:
         return Scores(
             regrets=[self._as_run.regrets.get(row, []) for row in rows],
             unquantized=[unquantized.regrets.get(row, []) for row in rows] if unquantized else None,
-            largest_logits=self._as_run.largest_logits[rows[0]],
+            largest_logits=[self._as_run.largest_logits.get(row, []) for row in rows],
             sensitivity=sensitivity,
             reference=f"float32 on {self._target.name}",
         )

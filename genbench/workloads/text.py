@@ -68,7 +68,9 @@ class TextTrial(DecodingTrial):
                     "Check the weights, or try a wider --dtype.",
                 )
         logits = self._runs[-1][1][:WINDOW] if self._assignment.model.facts.random_weights else []
-        chosen = [float(f"{float(step[0]):.6g}") for step in logits]
+        chosen = [
+            [float(f"{each:.6g}") for each in row] for row in zip(*(step.tolist() for step in logits), strict=True)
+        ]
         return Quality(verdict="unchecked", reason=NOT_SCORED_YET, chosen_logits=chosen or None)
 
     def _warnings(self) -> list[Notice]:
