@@ -58,14 +58,15 @@ def test_it_gives_generates_tokens(tmp_path, unraced, family, quantize, rows, co
 
 
 @interpreted
-def test_a_step_that_strays_gives_way_to_the_general_path_and_says_so(tmp_path, unraced, traced_only, monkeypatch):
-    rotations = tuned_step.TunedStep.rotations
-    monkeypatch.setattr(tuned_step.TunedStep, "rotations", lambda *arguments: rotations(*arguments).roll(1, 0))
+@pytest.mark.parametrize(("part", "phase"), [("rotations", "replayed step"), ("_attend_causally", "prefill")])
+def test_a_step_that_strays_gives_way_to_the_general_path(tmp_path, unraced, traced_only, monkeypatch, part, phase):
+    honest = getattr(tuned_step.TunedStep, part)
+    monkeypatch.setattr(tuned_step.TunedStep, part, lambda *arguments: honest(*arguments).roll(1, -1))
     folder = save_checkpoint(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
     flags = {"prompt_tokens": 3, "new_tokens": 2, "adjust_target": like_an_ampere}
     stock, tuned = run_cases(model=folder, engine="generate,compiled", **flags)
     assert (tuned.observed["decode_kernel"], tuned.output_token_ids) == ("torch.compile", stock.output_token_ids)
-    assert [(each.code, "off the model's own" in each.remedy) for each in tuned.warnings] == [("no_fused_step", True)]
+    assert [(each.code, phase in each.remedy) for each in tuned.warnings] == [("no_fused_step", True)]
 
 
 def test_the_kernels_compile_well_for_an_a10g(tmp_path):

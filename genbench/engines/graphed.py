@@ -126,12 +126,14 @@ class GraphedEngine(CompiledEngine):
                 one = slice(row, row + 1)
                 self._compare(replayed[one], tokens[one, None], position, [each[one] for each in self._buffers])
 
-    def _compare(self, replayed: torch.Tensor, ids: torch.Tensor, position: int, buffers: Buffers) -> None:
+    def _compare(self, found: torch.Tensor, ids: torch.Tensor, position: int, buffers: Buffers) -> None:
+        """Raises Unsupported unless these are the logits of the model's own forward pass, for one row."""
         with self._nudged():
-            nudged = self._extend(ids, position, buffers)
-        own = self._extend(ids, position, buffers).float()
-        error, noise = (float((each - own).norm() / (own - own.mean()).norm()) for each in (replayed, nudged))
+            nudged = super()._extend(ids, position, buffers)
+        own = super()._extend(ids, position, buffers).float()
+        error, noise = (float((each - own).norm() / (own - own.mean()).norm()) for each in (found, nudged))
         limit = _EXACT_TOLERANCE if self.model.dtype == torch.float32 else _TOLERANCE_IN_NUDGES * noise
         # A model whose own logits are not finite is left to the output check.
         if own.isfinite().all() and not error <= max(limit, _EXACT_TOLERANCE):
-            raise Unsupported(f"the replayed step's logits are {error:.1%} off the model's own. {REMEDY}")
+            phase = "replayed step" if position else "prefill"
+            raise Unsupported(f"the {phase}'s logits are {error:.1%} off the model's own. {REMEDY}")

@@ -112,6 +112,10 @@ class TunedEngine(GraphedEngine):
         self.target.synchronize()
         compilation = Compilation(time_s=time.perf_counter() - started, cache="cached" if races.all_cached else "cold")
         self._check_replay(prompt, new_tokens)
+        if self._prefill_kernels:
+            ids = prompt[: self._chunk.rows, : self._chunk.tokens]
+            logits = self._extend(ids, 0, [each[: len(ids)] for each in self._buffers])
+            self._compare(logits[:1], ids[:1], 0, [each[:1] for each in self._buffers])
         return compilation
 
     def _prepare_prefill(self, prompt: torch.Tensor, races: Races) -> None:
