@@ -16,6 +16,8 @@ import yaml
 from click.testing import CliRunner
 
 from genbench.cli.main import main
+from genbench.report.codec import load_report
+from genbench.report.metrics import compute_metrics
 from genbench.report.stream import STREAM_VARIABLE
 from genbench.spec.plan import WORKLOADS
 from support.manual import PAGES, ROOT, anchors, blocks, code_spans, commands, local_links, words
@@ -141,8 +143,15 @@ def named_files(tmp_path_factory):
     (folder / "pod.log").write_text(invoke(measure, env={STREAM_VARIABLE: "cpu"}).stderr)
     invoke(["collect", str(folder / "pod.log"), "--output", str(folder / "results")])
     (saved,) = (folder / "results").glob("*.json")
-    for name in ("cpu", "gpu", "inf2", "before", "after", "results/second"):
+    for name in ("cpu", "gpu", "inf2", "results/second"):
         shutil.copy(saved, folder / f"{name}.json")
+    # The gate passes no noisy run, so these two have equal repeats.
+    steady = load_report(saved)
+    for case in steady.cases:
+        case.samples = case.samples[:1] * len(case.samples)
+        case.metrics |= compute_metrics(case)
+    for name in ("before", "after"):
+        (folder / f"{name}.json").write_text(steady.model_dump_json())
     report = json.loads(saved.read_text())
     report["cases"][-1]["samples"].pop()
     (folder / "interrupted.json").write_text(json.dumps(report | {"status": "interrupted"}))

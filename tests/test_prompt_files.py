@@ -13,7 +13,7 @@ from genbench.plan.options import OPTIONS
 from genbench.plan.prompt_files import prompt_contents, read_chats, read_prompt_file
 from genbench.plan.suites import load_suite
 from genbench.spec.errors import BadInput
-from support.running import plan
+from support.running import plan, writer
 
 CHAT = [{"content": "Be brief.", "role": "system"}, {"content": "Why?\n\t\x85é", "role": "user"}]
 SHAREGPT = [{"from": "system", "value": "Be brief."}, {"from": "human", "value": CHAT[1]["content"], "markdown": {}}]
@@ -25,13 +25,7 @@ def lines(*records):
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prompts")
-
-    def write(text, name="chat.json", encoding="utf-8"):
-        (folder / name).write_bytes(text.encode(encoding))
-        return folder / name
-
-    return write
+    return writer(tmp_path_factory.mktemp("prompts"), "chat.json")
 
 
 def chats_in(path):

@@ -22,6 +22,7 @@ from genbench.plan.suites import load_suite
 from genbench.spec import shapes
 from genbench.spec.errors import BadInput
 from genbench.spec.plan import MAX_CASES, TARGET_NAMES, WORKLOADS
+from support.running import writer
 
 PLAIN = """
 defaults: {keep_going: true}
@@ -53,13 +54,7 @@ REQUEST = {
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("written")
-
-    def write(text, name="mine.yaml", encoding="utf-8"):
-        (folder / name).write_bytes(text.encode(encoding))
-        return folder / name
-
-    return write
+    return writer(tmp_path_factory.mktemp("written"), "mine.yaml")
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,14 @@ def genbench(arguments, *, env=None, prefix=(), cwd=None):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=600)
 
 
+def writer(folder, usual_name):
+    def write(text, name=usual_name, encoding="utf-8"):
+        (folder / name).write_bytes(text.encode(encoding))
+        return folder / name
+
+    return write
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
