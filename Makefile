@@ -19,11 +19,11 @@ setup: $(VENV)/.dev-installed $(NEURON_VENV)/.installed
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest --numprocesses=$(TEST_PROCESSES) --dist=loadfile --no-loadscope-reorder
 
-# The tests that the versions of transformers, huggingface_hub, numpy and scipy bear on. torch is the same in both
+# The tests that the versions of transformers, huggingface_hub, numpy and scipy bear on most. torch is the same in both
 # environments, so here it only traces. `make test-neuron SHARED_TESTS=` runs every test in full.
 SHARED_TESTS ?= -o usefixtures=traced_only -k 'not processes' $(patsubst %,tests/test_%.py, \
-	audio ceilings detection engines fused_engine graphed_engine hub integer_quantization listening models \
-	output_check profiling prompts quantization statistics training training_data)
+	adapters audio ceilings detection engines hub models output_check profiling prompts quantization statistics \
+	training training_data)
 
 # Two processes, since the first fakes AWS's packages for good.
 test-neuron: $(NEURON_VENV)/.installed

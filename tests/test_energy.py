@@ -13,6 +13,8 @@ from support.fake_gpu import FakeCard, plug_in
 class Card(CpuTarget):
     """Draws 100 W. Its counter moves every 100 ms. It is its own trial."""
 
+    reads_results = False
+
     def __init__(self, iteration_s, watts=100):
         super().__init__()
         self.now, self.runs, self.iteration_s, self.watts = 0.03, 0, iteration_s, watts

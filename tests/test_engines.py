@@ -20,7 +20,10 @@ def greedy_without_cache(folder, row, count):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "mistral", "gpt2"])
-def test_every_engine_gives_each_row_the_tokens_of_that_prompt_run_alone(tmp_path, family):
+def test_every_engine_gives_each_row_the_tokens_of_that_prompt_run_alone(tmp_path, request, family):
+    if family == "gemma2":
+        # Its two graphs take longer to build than all the others.
+        request.getfixturevalue("traced_only")
     # 12 + 10 tokens cross the sliding window of 16. No tokenizer here has a pad token.
     folder = save_checkpoint(tmp_path, family)
     cases = run_cases(model=folder, engine=ALL, batch_size=2, iterations=2)

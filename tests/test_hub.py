@@ -58,6 +58,7 @@ def test_access_to_every_model_is_checked_before_any_is_downloaded(hub, llama, m
     assert hub.weight_downloads() == []
 
 
+@pytest.mark.processes
 def test_a_model_that_cannot_fit_is_not_downloaded(hub, tmp_path):
     folder = save_checkpoint(tmp_path / "huge")
     edit_json(folder / "config.json", hidden_size=2**20, intermediate_size=2**20)
@@ -67,6 +68,7 @@ def test_a_model_that_cannot_fit_is_not_downloaded(hub, tmp_path):
     assert (done.returncode, case["status"], hub.weight_downloads()) == (1, "skipped", [])
 
 
+@pytest.mark.processes
 def test_in_the_chat_suite_a_missing_model_is_an_error_row_and_the_rest_run(hub, llama, tmp_path):
     hub.publish("unsloth/Llama-3.2-1B", save_checkpoint(tmp_path / "base", chat_template=None))
     hub.publish("unsloth/Llama-3.2-3B-Instruct", llama)
@@ -82,6 +84,7 @@ def test_in_the_chat_suite_a_missing_model_is_an_error_row_and_the_rest_run(hub,
     assert "joined plainly" in done.stderr and "memory after" in done.stderr
 
 
+@pytest.mark.processes
 def test_a_run_on_a_shape_makes_no_network_call(hub):
     done = genbench(f"text --model shape:1x1x64 --quantize bnb-nf4 {SMALL}", env=hub.env)
     assert (done.returncode, hub.requests) == (0, [])

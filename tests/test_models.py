@@ -83,6 +83,7 @@ print(*((used - before) / model.weights_bytes for used in (target.peak_memory(),
 
 
 @pytest.mark.parametrize("quantization", ["none", "bnb-int8"])
+@pytest.mark.processes
 def test_a_shape_is_built_with_no_wider_copy(quantization):
     # A float32 copy would make it 2 or more, and a bfloat16 copy of the int8 model 1.6 or more.
     peak, _ = memory_over_weights(model="shape:32x8x512", dtype="bfloat16", quantize=quantization)
@@ -90,6 +91,7 @@ def test_a_shape_is_built_with_no_wider_copy(quantization):
 
 
 @pytest.mark.parametrize("quantization", ["none", "bnb-int8", "int8"])
+@pytest.mark.processes
 def test_loaded_memory_holds_all_the_weights_and_nothing_else_of_their_file(tmp_path, quantization):
     save_checkpoint(tmp_path, hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, dtype="bfloat16")
     _, in_use = memory_over_weights(model=tmp_path, dtype="bfloat16", quantize=quantization)

@@ -22,6 +22,7 @@ from support import reports
 from support.running import assert_refused, genbench, plan, strict_json
 from support.tiny import save_checkpoint
 from support.warm_commands import warm_genbench
+from support.warm_workers import use_warm_workers
 
 FIXTURE = Path(__file__).parent / "fixtures" / "report-v1.json"
 
@@ -31,7 +32,8 @@ def saved(llama, tmp_path_factory):
     """Through the Python API, and off the main thread, as in a server."""
     path = tmp_path_factory.mktemp("saved") / "r.json"
     sizes = {"prompt_tokens": [8, 9], "new_tokens": 6, "batch_size": 2, "warmup": 0, "iterations": 1, "repeats": 2}
-    with ThreadPoolExecutor() as pool:
+    with pytest.MonkeyPatch.context() as monkeypatch, ThreadPoolExecutor() as pool:
+        use_warm_workers(monkeypatch)
         run = pool.submit(
             api.run, model=llama, engine="eager", dtype="float32", price_per_hour=2.5, output=path, **sizes
         )

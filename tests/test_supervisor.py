@@ -17,6 +17,7 @@ from genbench.runner.protocol import DetectJob
 from genbench.targets.cgroup import Cgroup
 from support import faulty_model as fault
 from support.running import COMMAND, ONCE, genbench, strict_json
+from support.warm_commands import warm_genbench
 
 pytestmark = pytest.mark.processes
 
@@ -65,7 +66,7 @@ def test_out_of_memory_is_a_finding_and_exits_0(faulty):
 
 
 def test_when_every_case_fails_no_metric_is_zero(faulty):
-    done = genbench(f"{arguments(faulty, fault.EXITS)} --output -")
+    done = warm_genbench(f"{arguments(faulty, fault.EXITS)} --output -")
     (case,) = strict_json(done.stdout)["cases"]
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "last words" in case["reason"]
@@ -84,7 +85,7 @@ def test_a_kill_is_called_oom_when_the_cgroup_counted_one(monkeypatch):
 
 
 def test_batch_size_max(faulty):
-    done = genbench(f"{arguments(faulty, fault.ROWS_LIMITED)} --batch-size max --repeats 2 --output -")
+    done = warm_genbench(f"{arguments(faulty, fault.ROWS_LIMITED)} --batch-size max --repeats 2 --output -")
     (case,) = strict_json(done.stdout)["cases"]
     assert (done.returncode, case["work"]["batch_size"]) == (0, fault.MAX_ROWS)
     assert case["observed"]["batch_size_too_large"] == fault.MAX_ROWS + 1
