@@ -8,8 +8,6 @@ import triton
 import triton.language as tl
 from torch.nn.functional import scaled_dot_product_attention
 
-from genbench.kernels.gpu_launch import await_inputs, launch
-
 # Of queries, keys, values, the position, the window and the scale.
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int, float], torch.Tensor]
 
@@ -35,10 +33,8 @@ def _attend(
     tile_group: tl.constexpr,
     tile_width: tl.constexpr,
     tile: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
     """One program takes a share of the positions of one KV head, for all the queries that read it."""
-    await_inputs(overlap)
     kv_head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     length = tl.load(position).to(tl.int32) + 1
     oldest = tl.maximum(length - window, 0)
@@ -73,9 +69,7 @@ def _merge(
     width: tl.constexpr,
     tile_width: tl.constexpr,
     splits: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
-    await_inputs(overlap)
     head, column = tl.program_id(0).to(tl.int64), tl.arange(0, tile_width)
     part = head * splits + tl.arange(0, splits)
     logs, mixed = tl.load(log_sums + part), tl.load(parts + part[:, None] * width + column, column[None, :] < width)
@@ -101,15 +95,13 @@ def split_attention(
     if splits > 1:
         parts = queries.new_empty(rows * heads, splits, width, dtype=torch.float32)
         log_sums = parts.new_empty(rows * heads, splits)
-    launch(
-        _attend,
-        (rows * kv_heads, splits),
+    _attend[rows * kv_heads, splits](
         *(queries, keys, values, position, parts, log_sums, capacity, window, scale * _LOG2_E, heads // kv_heads),
         *(width, max(triton.next_power_of_2(heads // kv_heads), 16), tile_width, tile),
         num_stages=3,
     )
     if splits > 1:
-        launch(_merge, (rows * heads,), parts, log_sums, out, width, tile_width, splits)
+        _merge[(rows * heads,)](parts, log_sums, out, width, tile_width, splits)
     return out
 
 

@@ -4,8 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from genbench.kernels.gpu_launch import await_inputs, launch
-
 _GATE_TILE = 1024
 
 
@@ -28,12 +26,10 @@ def _add_and_norm(
     width: tl.constexpr,
     tile: tl.constexpr,
     splits: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
     column = tl.arange(0, tile)
     place, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
     gain = tl.load(weight + column, inside)
-    await_inputs(overlap)
     x = tl.load(state + place, inside, 0.0).to(tl.float32)
     if change is not None:
         x += _summed(change + place, inside, stride, splits)
@@ -49,9 +45,7 @@ def _gate(
     width: int,
     tile: tl.constexpr,
     splits: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
-    await_inputs(overlap)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
     first, inside = both + row * 2 * width + column, column < width
     gate, up = _summed(first, inside, stride, splits), _summed(first + width, inside, stride, splits)
@@ -78,10 +72,8 @@ def _rotate(
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
     splits: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
     """One program takes a KV head of one token: its group of queries, then its key, then its value."""
-    await_inputs(overlap)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(start) + token % tokens
     member, column = tl.arange(0, tile_heads)[:, None], tl.arange(0, tile_half)[None, :]
@@ -116,7 +108,7 @@ def add_and_norm(
     out, (rows, width) = torch.empty_like(state), state.shape
     tile, splits = triton.next_power_of_2(width), 0 if change is None else len(change)
     arguments = state, change, weight, out, state.numel(), epsilon, width, tile, splits
-    launch(_add_and_norm, (rows,), *arguments, num_warps=min(max(tile // 256, 1), 16))
+    _add_and_norm[(rows,)](*arguments, num_warps=min(max(tile // 256, 1), 16))
     return out
 
 
@@ -124,7 +116,7 @@ def gate(both: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """SiLU of a product's first half, times its second."""
     splits, rows, width = len(both), both.shape[1], both.shape[2] // 2
     out = both.new_empty(rows, width, dtype=dtype)
-    launch(_gate, (rows, triton.cdiv(width, _GATE_TILE)), both, out, 2 * out.numel(), width, _GATE_TILE, splits)
+    _gate[rows, triton.cdiv(width, _GATE_TILE)](both, out, 2 * out.numel(), width, _GATE_TILE, splits)
     return out
 
 
@@ -142,9 +134,7 @@ def rotate_and_cache(
     splits, count, merged_width = merged.shape
     group = merged_width // (kv_heads * width) - 2
     queries = keys.new_empty(rows, count // rows, group * kv_heads, width)
-    launch(
-        _rotate,
-        (count, kv_heads),
+    _rotate[count, kv_heads](
         *(merged, queries, keys, values, rotations, start, *norms, count * merged_width, count // rows, capacity),
         *(epsilon, kv_heads, group, width, triton.next_power_of_2(group + 2), triton.next_power_of_2(width // 2)),
         splits,

@@ -13,8 +13,6 @@ import torch
 import triton
 import triton.language as tl
 
-from genbench.kernels.gpu_launch import await_inputs, launch
-
 
 class Matrix(NamedTuple):
     """`values` are plain weights, or codes as models/packing.py rounds them, with one row for each output."""
@@ -112,7 +110,6 @@ def _product(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
     ptx: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = x.dtype.element_ty
     step: tl.constexpr = tile_inputs // 2 if bits == 4 else tile_inputs
@@ -123,7 +120,6 @@ def _product(
     x += row[None, :] * tiles * tile_inputs
     is_row = row[None, :] < rows
     total = tl.zeros((tile_outputs, tile_rows), tl.float32)
-    await_inputs(overlap)
     # The weights are the left operand, which tensor cores take from registers, where codes are restored.
     for tile in range(split * span, tl.minimum((split + 1) * span, tiles)):
         column = tl.arange(0, step)
@@ -172,12 +168,10 @@ def _row_product(
     bits: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
     output, split = tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs), tl.program_id(1)
     read = tl.minimum(output, outputs - 1).to(tl.int64)
     total = tl.zeros((tile_outputs, tile_inputs // 32 if bits == 4 else tile_inputs), tl.float32)
-    await_inputs(overlap)
     for tile in range(split * span, tl.minimum((split + 1) * span, tiles)):
         if bits == 4:
             group = tile * (tile_inputs // 32) + tl.arange(0, tile_inputs // 32)
@@ -218,9 +212,7 @@ def _restore(
     bits: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_groups: tl.constexpr,
-    overlap: tl.constexpr,
 ) -> None:
-    await_inputs(overlap)
     output = tl.program_id(0).to(tl.int64) * tile_outputs + tl.arange(0, tile_outputs)[:, None]
     column = tl.program_id(1) * tile_groups * 32 + tl.arange(0, tile_groups * 32)[None, :]
     place, inside = output * groups * 32 + column, (output < outputs) & (column < groups * 32)
@@ -238,9 +230,7 @@ def tiled_product(x: torch.Tensor, matrix: Matrix, tiling: Tiling) -> torch.Tens
     (rows, inputs), outputs = x.shape, len(matrix.values)
     out = x.new_empty(tiling.splits, rows, outputs, dtype=torch.float32)
     tile_rows = min(max(triton.next_power_of_2(rows), 16), 64)
-    launch(
-        _product,
-        (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tiling.outputs), tiling.splits),
+    _product[triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tiling.outputs), tiling.splits](
         *(x, matrix.values, _scales(matrix), matrix.bias, out, rows, outputs, *_tiles(inputs, tiling)),
         *(matrix.bits, tile_rows, tiling.outputs, tiling.inputs, x.dtype != torch.float32),
         num_warps=tiling.warps,
@@ -254,9 +244,7 @@ def row_product(x: torch.Tensor, matrix: Matrix, tiling: Tiling) -> torch.Tensor
     inputs, outputs = x.shape[1], len(matrix.values)
     out = x.new_empty(tiling.splits, 1, outputs, dtype=torch.float32)
     values = matrix.values.view(torch.int32) if matrix.bits == 4 else matrix.values
-    launch(
-        _row_product,
-        (triton.cdiv(outputs, tiling.outputs), tiling.splits),
+    _row_product[triton.cdiv(outputs, tiling.outputs), tiling.splits](
         *(x, values, _scales(matrix), matrix.bias, out, outputs, *_tiles(inputs, tiling)),
         *(matrix.bits, tiling.outputs, tiling.inputs),
         num_warps=tiling.warps,
@@ -271,7 +259,7 @@ def library_product(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     if matrix.bits:
         weights, sizes = x.new_empty(len(weights), x.shape[1]), (len(weights), x.shape[1] // 32)
         grid = tuple(map(triton.cdiv, sizes, _RESTORED_TILE))
-        launch(_restore, grid, matrix.values, _scales(matrix), weights, *sizes, matrix.bits, *_RESTORED_TILE)
+        _restore[grid](matrix.values, _scales(matrix), weights, *sizes, matrix.bits, *_RESTORED_TILE)
     return torch.nn.functional.linear(x, weights, matrix.bias)[None]
 
 

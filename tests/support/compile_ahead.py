@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -27,7 +28,7 @@ triton.runtime.driver.set_active(
 
 
 def describe(kernel, grid, *arguments, **options):
-    built = kernel.warmup(*arguments, grid=grid, overlap=capability >= 90, **options)
+    built = kernel.warmup(*arguments, grid=grid, **options)
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(built.asm["cubin"])
         cubin.flush()
@@ -46,7 +47,7 @@ def empty(*shape, dtype=dtype):
     return torch.empty(shape, dtype=dtype)
 
 
-gpu_attention.launch = gpu_layers.launch = gpu_products.launch = describe
+triton.JITFunction.__getitem__ = lambda kernel, grid: partial(describe, kernel, grid)
 for matrix in (
     gpu_products.Matrix(empty(16, 4096), None, None, 0),
     gpu_products.Matrix(empty(16, 4096, dtype=torch.int8), empty(16, dtype=torch.float32), None, 8),
