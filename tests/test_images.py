@@ -42,6 +42,7 @@ def test_the_default_command_measures_a_real_model(results, tmp_path, user_envir
     stock, tuned = report.cases
     assert [(case.variant.engine, case.status) for case in report.cases] == [("generate", "ok"), ("compiled", "ok")]
     assert stock.variant.dtype != "float32" or tuned.output_token_ids == stock.output_token_ids
+    assert (stock.quality.verdict, tuned.quality.verdict) == ("pass", "pass")
     assert (tuned.metrics["compile_s"].cache, tuned.model.parameters) == ("cold", 134_515_008)
     assert done.stdout.endswith(f"Report: /results/{path.name}\n")
     assert {each.lstat().st_uid for each in (path, *cache.rglob("*"))} == {results.stat().st_uid}
