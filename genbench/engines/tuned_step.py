@@ -1,6 +1,6 @@
 """A Llama's forward pass on genbench's Triton kernels, over a transformers model's own tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from genbench.engines.static_cache import Buffers
 from genbench.kernels.gpu_attention import Attention, attention_kernels, plain_attention
 from genbench.kernels.gpu_layers import add_and_norm, gate, rotate_and_cache
 from genbench.kernels.gpu_products import Matrix, Product, product_kernels
+from genbench.models import packing
 from genbench.models.integer_layers import WeightOnlyLinear
 
 # Outputs that the reference restores at a time, in float32.
@@ -149,13 +150,12 @@ class TunedStep:
 
 def _in_float32(x: torch.Tensor, linear: Any) -> torch.Tensor:
     """The layer's product by torch alone."""
-    restore: Callable[[slice], torch.Tensor] = (
-        partial(linear.restored, torch.float32)
-        if isinstance(linear, WeightOnlyLinear)
-        else lambda block: linear.weight[block].float()
-    )
-    starts = range(0, linear.out_features, _REFERENCE_BLOCK)
-    product = torch.cat([x.float() @ restore(slice(start, start + _REFERENCE_BLOCK)).T for start in starts], -1)
+    if isinstance(linear, WeightOnlyLinear):
+        rounded = map(packing.Rounded, linear.codes.split(_REFERENCE_BLOCK), linear.scales.split(_REFERENCE_BLOCK))
+        blocks = map(packing.RESTORERS[linear.bits], rounded)
+    else:
+        blocks = map(torch.Tensor.float, linear.weight.split(_REFERENCE_BLOCK))
+    product = torch.cat([x.float() @ block.T for block in blocks], -1)
     return product if linear.bias is None else product + linear.bias
 
 

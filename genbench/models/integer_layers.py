@@ -12,9 +12,7 @@ from genbench.targets.instructions import InstructionSet
 
 # Rounding takes several float32 copies of this many values, at a time.
 _BLOCK = 2**20
-_ALL = slice(None)
 _KERNEL_ROWS = 256
-_ROUNDERS = {8: packing.round_to_int8, 4: packing.round_to_int4}
 
 
 class IntegerLinear(nn.Module):
@@ -72,7 +70,7 @@ class DynamicLinear(IntegerLinear):
         return rows[..., : self.in_features] * self.scales[ids, None]
 
     def _tiled(self, block: torch.Tensor) -> Sequence[torch.Tensor]:
-        rounded = _ROUNDERS[self.bits](block)
+        rounded = packing.ROUNDERS[self.bits](block)
         return packing.tile_int8(rounded, self._tile) if self.bits == 8 else [packing.tile_int4(rounded, self._tile)]
 
 
@@ -90,7 +88,7 @@ class WeightOnlyLinear(IntegerLinear):
         multiprocessors: int | None = None,
     ) -> None:
         super().__init__(weight.shape, bias, bits, like)
-        self._keep(weight, 1, _ROUNDERS[bits])
+        self._keep(weight, 1, packing.ROUNDERS[bits])
         # Set where genbench's Triton kernel takes this layer.
         self.splits = None
         if multiprocessors and self.in_features % packing.GROUP == 0:
@@ -108,9 +106,8 @@ class WeightOnlyLinear(IntegerLinear):
             return nn.functional.linear(x, self.restored(x.dtype), self.bias)
         product: torch.Tensor
         if self.splits:
-            product = torch.ops.genbench.weight_only_product(rows, self.codes, self.scales, self.bits, self.splits).sum(
-                0
-            )
+            parts = torch.ops.genbench.weight_only_product(rows, self.codes, self.scales, self.bits, self.splits)
+            product = parts.sum(0)
         else:
             product = self._times(rows[0].float())
         product = product.view(*x.shape[:-1], -1)
@@ -126,14 +123,14 @@ class WeightOnlyLinear(IntegerLinear):
         low, high = self._halves(torch.float32)
         return (low * first + high * second).sum((1, 2))
 
-    def restored(self, dtype: torch.dtype, outputs: slice = _ALL) -> torch.Tensor:
+    def restored(self, dtype: torch.dtype) -> torch.Tensor:
         if self.bits == 8:
-            return self.codes[outputs] * self.scales[outputs, None].to(dtype)
-        return torch.cat(self._halves(dtype, outputs), -1).flatten(1)[:, : self.in_features]
+            return self.codes * self.scales[:, None].to(dtype)
+        return torch.cat(self._halves(dtype), -1).flatten(1)[:, : self.in_features]
 
-    def _halves(self, dtype: torch.dtype, outputs: slice = _ALL) -> list[torch.Tensor]:
-        codes, (scales, offsets) = self.codes[outputs], self.scales[outputs].to(dtype).chunk(2, -1)
-        return [torch.addcmul(offsets, each.to(dtype), scales) for each in (codes & 15, codes >> 4)]
+    def _halves(self, dtype: torch.dtype) -> list[torch.Tensor]:
+        scales, offsets = self.scales.to(dtype).chunk(2, -1)
+        return [torch.addcmul(offsets, codes.to(dtype), scales) for codes in (self.codes & 15, self.codes >> 4)]
 
 
 class TiedEmbedding(nn.Embedding):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from genbench.models.checkpoint import CONFIG, SMALL_FILES
+from genbench.models.checkpoint import ADAPTER_CONFIG, CONFIG, SMALL_FILES
 from genbench.models.inspection import load_config
 from genbench.models.plain_weights import weights_folder
 from genbench.models.random_weights import build_random
@@ -107,7 +107,7 @@ def _copy_tokenizer(source: str | None, folder: Path) -> None:
     for path in Path(source).iterdir() if source else ():
         if (
             path.name.endswith(SMALL_FILES)
-            and not path.name.endswith((".index.json", "adapter_config.json"))
+            and not path.name.endswith((".index.json", ADAPTER_CONFIG))
             and path.name != CONFIG
         ):
             shutil.copyfile(path, folder / path.name)

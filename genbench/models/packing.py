@@ -47,8 +47,9 @@ def restore_int4(rounded: Rounded) -> torch.Tensor:
     return torch.addcmul(offsets, torch.cat([rounded.codes & 15, rounded.codes >> 4], -1).float(), scales).flatten(1)
 
 
-# By the bits: to codes, and back.
-FORMATS = {8: (round_to_int8, restore_int8), 4: (round_to_int4, restore_int4)}
+# By the bits.
+ROUNDERS = {8: round_to_int8, 4: round_to_int4}
+RESTORERS = {8: restore_int8, 4: restore_int4}
 
 
 def tile_int8(rounded: Rounded, tile: int) -> Rounded:

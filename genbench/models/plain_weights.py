@@ -45,13 +45,6 @@ def weights_folder(source: ModelSource) -> Path:
     return folder
 
 
-def weight_files(source: ModelSource) -> list[Path]:
-    folder = weights_folder(source)
-    if folder == Path(source.folder or ""):
-        return [folder / file.name for file in source.weights]
-    return sorted(folder.glob("*.safetensors"))
-
-
 @cache
 def _is_wrapped(path: Path, sha256: str) -> bool:
     """The digest keys the cache."""

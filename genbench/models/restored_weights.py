@@ -154,7 +154,7 @@ def _compacted(weight: torch.Tensor, kind: str, dtype: torch.dtype, *, transpose
     if kind in bnb.BITSANDBYTES:
         layer = bnb.quantize_layer(nn.Linear(1, 1, False, device="meta"), weight.cpu(), kind, device)
         return partial(bnb.restore, layer)
-    rounder, restorer = packing.FORMATS[BITS[kind]]
+    rounder, restorer = packing.ROUNDERS[BITS[kind]], packing.RESTORERS[BITS[kind]]
     rows = max(1, _BLOCK // shape[1])
     blocks = [rounder(block) for block in weight.split(rows)]
 
