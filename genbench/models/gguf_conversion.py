@@ -20,7 +20,8 @@ from genbench.models.gguf_vocabulary import Vocabulary, read_vocabulary
 from genbench.models.info import ModelInfo
 from genbench.models.inspection import load_config
 from genbench.models.loader import load_checkpoint
-from genbench.models.quantization import GGUF_BLOCK, GgufQuantizer, Quantizer, quantized_weights
+from genbench.models.quantization import GGUF_BLOCK, GgufQuantizer
+from genbench.models.quantizer import Quantizer, quantized_weights
 from genbench.targets.cache import own_folder, scratch_folder, writable_folder
 from genbench.targets.cpu.target import CpuTarget
 

@@ -21,6 +21,7 @@ from genbench.models import checkpoint, gguf_file, hub, quantization, shards, we
 from genbench.models.architecture import reach_of_positions
 from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.info import Adapter, ModelInfo, ModelSource
+from genbench.models.quantizer import head_layers, keeps_tied_table, quantizable_layers
 from genbench.targets.neuron import folder as neuron_folder
 from genbench.targets.neuron.artifact import is_compiled
 
@@ -89,9 +90,9 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         identity=identity_of(source, seed),
         seed=seed,
         vocabulary=text.vocab_size,
-        quantizable_parameters=sum(each.weight.numel() for each in quantization.quantizable_layers(skeleton).values()),
-        head_parameters=skeleton.get_output_embeddings().weight.numel() if quantization.head_layers(skeleton) else 0,
-        keeps_tied_table=quantization.keeps_tied_table(skeleton),
+        quantizable_parameters=sum(each.weight.numel() for each in quantizable_layers(skeleton).values()),
+        head_parameters=skeleton.get_output_embeddings().weight.numel() if head_layers(skeleton) else 0,
+        keeps_tied_table=keeps_tied_table(skeleton),
         checkpoint_quantization=_quantization_of(source),
         rank_counts=shards.rank_counts(skeleton),
     )

@@ -22,7 +22,8 @@ from genbench.models.codebooks import fit_codebooks
 from genbench.models.info import CaseConfig, ModelInfo
 from genbench.models.inspection import build_skeleton, load_config
 from genbench.models.integer import ALL
-from genbench.models.quantization import Quantizer, quantizable_layers, quantizer_for, scales
+from genbench.models.quantization import quantizer_for, scales
+from genbench.models.quantizer import Quantizer, quantizable_layers
 from genbench.models.shards import take_shard
 from genbench.models.weights import weights_folder
 from genbench.targets.base import Target

@@ -17,15 +17,8 @@ from genbench.models import gguf_file
 from genbench.models.info import FORMATS, Library, ModelInfo, library_of
 from genbench.models.inspection import load_config
 from genbench.models.loader import build_undrawn, draw, load_checkpoint, names_of
-from genbench.models.quantization import (
-    Quantizer,
-    Restore,
-    bnb_layers,
-    holds,
-    quantized_weights,
-    quantizer_for,
-    restore_bnb,
-)
+from genbench.models.quantization import bnb_layers, quantizer_for, restore_bnb
+from genbench.models.quantizer import Quantizer, Restore, holds, quantized_weights
 from genbench.targets.base import Target
 from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.host import available_host_memory

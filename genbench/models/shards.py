@@ -18,7 +18,7 @@ from genbench.core.errors import Unsupported
 from genbench.models.architecture import SHARDED_FAMILIES
 from genbench.models.info import Library, ModelInfo, library_of
 from genbench.models.integer import ALL, GROUP
-from genbench.models.quantization import Quantizer
+from genbench.models.quantizer import Quantizer
 from genbench.targets.ranks import Ranks
 
 # Each may hold a whole matrix on the host.

@@ -15,7 +15,7 @@ from genbench.models.checkpoint import ADAPTER_CONFIG, CONFIG, SMALL_FILES
 from genbench.models.info import CaseConfig
 from genbench.models.inspection import load_config
 from genbench.models.loader import build_random
-from genbench.models.quantization import Quantizer
+from genbench.models.quantizer import Quantizer
 from genbench.models.weights import weights_folder
 from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.neuron.artifact import MANIFEST, SHARDS, Artifact, Manifest
