@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from genbench.core.base import digest
 from genbench.core.case import Case, Compilation, Outcome, Quality, Repeat, Work
 from genbench.core.errors import Unsupported
 from genbench.core.plan import Request, VariantRequest
+from genbench.core.regret import Scores
 from genbench.engines.base import BaseEngine, Mark
 from genbench.models.info import CaseConfig, ModelInfo, ServedCase
 from genbench.models.inspection import inspect_model
 from genbench.targets.base import Target
-
-if TYPE_CHECKING:
-    from genbench.workloads.reference import Reference
 
 RequestT = TypeVar("RequestT", bound=Request)
 WorkT = TypeVar("WorkT", bound=Work)
@@ -144,11 +142,17 @@ class Workload(ABC, Generic[RequestT, WorkT]):
         return BaseEngine
 
     @classmethod
-    def reference_class(cls) -> type["Reference"]:
-        """What scores its tokens, if it has any."""
+    def reference_class(cls) -> type[Any]:
+        """What scores its tokens, if it has any. It is made as a `Reference` is."""
         from genbench.workloads.reference import Reference
 
         return Reference
+
+    @classmethod
+    def scorer(cls, reference: Any, work: WorkT) -> Callable[..., Scores]:
+        """What takes the arguments of `Reference.score`, for a case of this work."""
+        score: Callable[..., Scores] = reference.score
+        return score
 
     @classmethod
     def make_inputs(cls, case_config: CaseConfig) -> None:
