@@ -53,7 +53,7 @@ def check_outputs(
             outputs = case.outputs[::-1]  # The chosen logits are those of the latest.
             job = ScoreJob(
                 target=target,
-                workload=case.work.workload,
+                work=case.work,
                 model=model,
                 variant=case.variant,
                 trust_remote_code=trust,

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import ConfigDict
 
 from genbench.core.base import Data
-from genbench.core.case import Case, Compilation, Fallback, Outcome, Profile, Repeat, TokenRows, Variant
+from genbench.core.case import AnyWork, Case, Compilation, Fallback, Outcome, Profile, Repeat, TokenRows, Variant
 from genbench.core.plan import AnyRequest, Plan
 from genbench.core.regret import Scores
 from genbench.core.report import Ceiling, Environment
@@ -191,7 +191,7 @@ class ProfileJob(Job[Profiled]):
 
 class ScoreJob(Job[Scores]):
     target: str
-    workload: str
+    work: AnyWork
     model: ModelInfo
     variant: Variant
     trust_remote_code: bool

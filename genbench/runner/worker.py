@@ -131,8 +131,8 @@ class Worker:
         return protocol.Sampled(repeat=repeat, outcome=outcome)
 
     def _score(self, job: protocol.ScoreJob) -> Data:
-        target = self.open_target(job.target)
-        reference = workload_class(job.workload).reference_class()
+        target, workload = self.open_target(job.target), workload_class(job.work.workload)
+        reference = workload.reference_class()
         weights = reference, job.variant.dtype, job.variant.quantization, job.variant.quantization_scheme
         if weights not in self._references:
             self._references.clear()
@@ -141,7 +141,8 @@ class Worker:
             trust = job.trust_remote_code
             self._references[weights] = reference(job.model, job.variant, target, trust_remote_code=trust)
         self._announce("running", "scoring the output")
-        return self._references[weights].score(job.prompts, job.outputs, job.budget_s, from_text=job.from_text)
+        score = workload.scorer(self._references[weights], job.work)
+        return score(job.prompts, job.outputs, job.budget_s, from_text=job.from_text)
 
     def _render(self, job: protocol.RenderJob) -> protocol.Rendered:
         target, workload = self.open_target(job.target), workload_class(job.case_config.request.workload)
