@@ -130,6 +130,11 @@ class ModelFacts(Data):
     architecture: str | None = None
     parameters: int | None = None
     context_length: int | None = None
+    wrapper: str = Field(
+        default="",
+        exclude_if=not_,
+        description="Present for a multimodal model: its type. The other facts are those of its text model alone.",
+    )
     unknown: dict[str, str] = Field(default={}, description="Why each null field is null.")
 
 

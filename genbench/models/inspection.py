@@ -17,7 +17,7 @@ from genbench.core.errors import ModelUnavailable, summarize
 from genbench.core.plan import ModelRef
 from genbench.core.shapes import Shape, parse_shape
 from genbench.core.values import HUB_ID
-from genbench.models import checkpoint, gguf_file, hub, quantization, shards, weights
+from genbench.models import checkpoint, gguf_file, hub, quantization, shards, weights, wrappers
 from genbench.models.architecture import reach_of_positions
 from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.info import Adapter, ModelInfo, ModelSource
@@ -81,6 +81,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         architecture=type(skeleton).__name__,
         parameters=parameters,
         context_length=context_length(config),
+        wrapper=wrappers.wrapper_type(config),
     )
     why = {"revision": "it is not from the Hub", "context_length": "its config states no limit"}
     facts.unknown = {name: why[name] for name, value in facts if value is None and name in why}
@@ -101,7 +102,8 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
 def _quantization_of(source: ModelSource) -> str | None:
     if source.gguf_file:
         return source.config.get(gguf_file.QUANTIZATION)
-    return quantization.label_of(source.config.get("quantization_config"))
+    parts = (source.config, source.config.get("text_config") or {})
+    return quantization.label_of(next(filter(None, (each.get("quantization_config") for each in parts)), None))
 
 
 def _outline(source: ModelSource, trust_remote_code: bool) -> tuple[Any, Any]:
@@ -117,12 +119,11 @@ def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
     if source.folder is None:
         return AutoConfig.for_model(**deepcopy(source.config))
     config = AutoConfig.from_pretrained(source.extracted or source.folder, trust_remote_code=trust_remote_code)
-    if transformers.__version__.startswith("4."):
-        if source.config.get("rope_parameters"):
-            _backport_rope(config, source.config["rope_parameters"])
-        if config.model_type == "llama4":
-            # Its from_config would hand the text model the whole multimodal config.
-            config = config.text_config
+    if wrappers.is_wrapper(config):
+        config = wrappers.unwrap(config, source.config, weights.known_names(source))
+    saved = source.config.get("text_config") or source.config
+    if transformers.__version__.startswith("4.") and saved.get("rope_parameters"):
+        _backport_rope(config.get_text_config(decoder=True), saved["rope_parameters"])
     _drop_run_hints(config)
     if source.adapter:
         for part in (config, config.get_text_config(decoder=True)):
@@ -133,7 +134,13 @@ def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
 def build_skeleton(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
     """The model with no memory behind its tensors."""
     with torch.device("meta"):
-        return fit_codebooks(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options))
+        return build_model(config, trust_remote_code=trust_remote_code, **options)
+
+
+def build_model(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
+    if towerless := wrappers.towerless_class(config):
+        return towerless._from_config(config, **options)
+    return fit_codebooks(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options))
 
 
 def _drop_run_hints(config: Any) -> None:
@@ -189,7 +196,7 @@ def _with_adapter(source: ModelSource, trust_remote_code: bool) -> ModelSource:
         adapter = adapter.model_copy(update={"base": base.ref, "commit": source.commit})
         source = base.model_copy(update={"ref": ref, "hub_error": source.hub_error or base.hub_error})
     if not ref.random_weights:
-        if held := quantization.label_of(source.config.get("quantization_config")):
+        if held := _quantization_of(source):
             raise ModelUnavailable(
                 f"the base of {ref.name} is quantized as {held}, and an adapter merges only into plain weights. Name "
                 f"the unquantized base in its {checkpoint.ADAPTER_CONFIG}, with no other beside it, and add --quantize."

@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from genbench.core.case import Compilation, Notice
 from genbench.core.errors import ModelUnavailable, Unsupported, summarize
 from genbench.core.observed import Observed, WarningCode
-from genbench.models.codebooks import fit_codebooks
-from genbench.models.info import CaseConfig, ModelInfo
-from genbench.models.inspection import build_skeleton, load_config
+from genbench.models import wrappers
+from genbench.models.info import CaseConfig, ModelInfo, ModelSource
+from genbench.models.inspection import build_model, build_skeleton, load_config
 from genbench.models.integer import ALL
 from genbench.models.quantization import quantizer_for, scales
 from genbench.models.quantizer import Quantizer, quantizable_layers
 from genbench.models.shards import take_shard
-from genbench.models.weights import weights_folder
+from genbench.models.weights import plain_tensors, weights_folder
 from genbench.targets.base import Target
 
 _STANDARD_DEVIATION = 0.02
@@ -94,13 +94,7 @@ def load_checkpoint(
     """`overrides` are for from_pretrained."""
     name, options = info.facts.name, quantizer.load_options(config) | overrides
     try:
-        model, outcome = AutoModelForCausalLM.from_pretrained(
-            weights_folder(info.source),
-            config=config,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        model, outcome = _from_pretrained(info.source, config, trust_remote_code, output_loading_info=True, **options)
     except ImportError as error:
         raise Unsupported(f"{name} needs a package that is not installed ({summarize(error)}).") from error
     except RuntimeError as error:
@@ -119,12 +113,21 @@ def load_checkpoint(
         model, lambda: build_skeleton(model.config, trust_remote_code=trust_remote_code, dtype=quantizer.dtype)
     )
     warnings = []
-    if unused := sorted(outcome["unexpected_keys"]):
+    if unused := sorted(each for each in outcome["unexpected_keys"] if not wrappers.is_of_a_tower(model, each)):
         message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
         warnings.append(
             Notice(code=WarningCode.UNUSED_TENSORS, message=message, remedy="Check that its config.json is its own.")
         )
     return model, warnings
+
+
+def _from_pretrained(source: ModelSource, config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    if wrappers.is_unwrapped(config):
+        tensors = wrappers.text_tensors(config, plain_tensors(source))
+        plain = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return plain.from_pretrained(None, config=config, state_dict=tensors, **options)
+    kind = wrappers.towerless_class(config) or AutoModelForCausalLM
+    return kind.from_pretrained(weights_folder(source), config=config, trust_remote_code=trust_remote_code, **options)
 
 
 def load_shard(case_config: CaseConfig, config: Any, quantizer: Quantizer) -> tuple[Any, list[Notice]]:
@@ -138,7 +141,7 @@ def load_shard(case_config: CaseConfig, config: Any, quantizer: Quantizer) -> tu
         model, warnings = load_checkpoint(
             info, config, plain, trust_remote_code=trust, dtype="auto", device_map={"": "cpu"}
         )
-    keys = {id(parameter): f"{seed}:{names[0]}" for parameter, names in names_of(model).items()}
+    keys = {id(parameter): draw_key(model, seed, names[0]) for parameter, names in names_of(model).items()}
 
     def read(matrix: nn.Parameter, rows: slice) -> torch.Tensor:
         return draw(matrix, keys[id(matrix)], torch.device("cpu"), rows=rows) if matrix.is_meta else matrix.data[rows]
@@ -158,7 +161,7 @@ def build_random(config: Any, quantizer: Quantizer, seed: int, *, trust_remote_c
     def materialize(deferred: nn.Parameter) -> None:
         first = names[deferred][0]
         device = quantizer.device if first.removesuffix(".weight") in layers else target.device
-        weight = nn.Parameter(draw(deferred, f"{seed}:{first}", device), requires_grad=False)
+        weight = nn.Parameter(draw(deferred, draw_key(model, seed, first), device), requires_grad=False)
         for name in names[deferred]:
             owner, _, attribute = name.rpartition(".")
             if owner in layers and attribute == "weight":
@@ -177,12 +180,15 @@ def build_random(config: Any, quantizer: Quantizer, seed: int, *, trust_remote_c
 
 
 def build_undrawn(config: Any, dtype: torch.dtype, seed: int, *, trust_remote_code: bool) -> Any:
-    """Its matrices are on the meta device. Each is drawn with the key "SEED:ITS FIRST NAME"."""
+    """Its matrices are on the meta device. Each is drawn with the `draw_key` of its first name."""
     vars(config).pop("quantization_config", None)
     torch.manual_seed(seed)
     with register_module_parameter_registration_hook(_defer_matrix):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-        return fit_codebooks(model)
+        return build_model(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def draw_key(model: Any, seed: int, name: str) -> str:
+    return f"{seed}:{wrappers.drawn_name(model.config, name)}"
 
 
 def names_of(model: nn.Module) -> dict[nn.Parameter, list[str]]:

@@ -16,7 +16,7 @@ from genbench.core.errors import Unsupported
 from genbench.models import gguf_file
 from genbench.models.info import FORMATS, Library, ModelInfo, library_of
 from genbench.models.inspection import load_config
-from genbench.models.loader import build_undrawn, draw, load_checkpoint, names_of
+from genbench.models.loader import build_undrawn, draw, draw_key, load_checkpoint, names_of
 from genbench.models.quantization import bnb_layers, quantizer_for, restore_bnb
 from genbench.models.quantizer import Quantizer, Restore, holds, quantized_weights
 from genbench.targets.base import Target
@@ -81,7 +81,7 @@ def restore_model(
         if parameter.ndim < 2:
             parameter.data = parameter.data.to(dtype).to(device, torch.float32)
             continue
-        fetch: Restore = partial(draw, parameter, f"{info.seed}:{names[0]}", device)
+        fetch: Restore = partial(draw, parameter, draw_key(model, info.seed, names[0]), device)
         fetch = fetch if parameter.is_meta else partial(parameter.data.to, device)
         # A tied table may stay plain while its head is quantized.
         for sharing in grouped(names, kinds.get):

@@ -25,7 +25,8 @@ from transformers.pytorch_utils import Conv1D
 from genbench.core.base import digest
 from genbench.core.errors import ModelUnavailable, summarize
 from genbench.core.format import format_bytes
-from genbench.models.checkpoint import CONFIG
+from genbench.models import wrappers
+from genbench.models.checkpoint import CONFIG, WEIGHT_FILES, read_object
 from genbench.models.info import Adapter, ModelSource
 from genbench.targets.cache import own_folder, scratch_folder, writable_folder
 
@@ -49,7 +50,7 @@ _INDEX = "model.safetensors.index.json"
 # What is in memory at once.
 _SHARD_BYTES = 2**30
 # A checkpoint may be saved without the body's own name, or with it in another place, and transformers takes either.
-_BODIES = ("model", "transformer", "gpt_neox")
+_BODIES = ("model", "transformer", "gpt_neox", "language_model", "text_model", "thinker")
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -66,6 +67,24 @@ def weights_folder(source: ModelSource) -> Path:
     if not (folder / _INDEX).exists():
         _write(source, folder)
     return folder
+
+
+def plain_tensors(source: ModelSource) -> Tensors:
+    """Those of `weights_folder`."""
+    folder = weights_folder(source)
+    is_own = folder == Path(source.folder or "")
+    for path in [folder / file.name for file in source.weights] if is_own else sorted(folder.glob("*.safetensors")):
+        yield from read_tensors(path)
+
+
+def known_names(source: ModelSource) -> list[str]:
+    """Of the stored tensors. None are known on random weights, or of a single file that is yet to be downloaded."""
+    own = Path(source.folder or "")
+    first = next((own / name for name in WEIGHT_FILES if (own / name).exists()), None)
+    if not (source.weights and first):
+        return []
+    names = read_object(source.ref, first)["weight_map"] if first.suffix == ".json" else tensor_names(first)
+    return [plain_name(name) for name in names]
 
 
 @cache
@@ -123,7 +142,11 @@ def _merged(source: ModelSource) -> Tensors:
             ) from None
     if adapter and adapter.tied and not adapter.unties:
         updates.pop(_bodiless(adapter.tied[1]), None)
-    if stray := [key for key, _ in updates.values()]:
+    stray = [key for key, _ in updates.values()]
+    if stray and "text_config" in source.config and adapter:
+        # A tower's layers have had several names, and text never passes through them.
+        stray = [key for key in stray if key in wrappers.text_names(list(read_updates(name, adapter)))]
+    if stray:
         raise ModelUnavailable(
             f"the adapter of {name} changes {stray[0]}, which its base lacks. Check that this is the base that it was "
             f"trained on. If so: {MERGE_IT_FIRST}"
@@ -225,6 +248,8 @@ def adapter_identity(adapter: Adapter) -> dict[str, Any]:
 def fit_adapter(name: str, adapter: Adapter, skeleton: Any) -> Adapter:
     """With what it must know of its base's layers. Raises ModelUnavailable if it cannot be merged."""
     updates = read_updates(name, adapter)
+    if wrappers.is_unwrapped(skeleton.config):
+        updates = {new: updates[old] for old, new in wrappers.text_names(updates).items()}
     modules = {module: f"{path}.weight" for path, module in skeleton.named_modules()}
     table, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     on_table, on_head = updates.get(modules[table]), updates.get(modules.get(head, ""))

@@ -175,6 +175,8 @@ def _notes(case: Case, environment: Environment, cases_in_table: int) -> Iterato
         yield f"{case.status}: {case.reason}"
     yield from (f"* auto passed over {each.engine}: {each.reason}" for each in case.fallbacks)
     yield from (f"warning: {each.message}. {each.remedy}" for each in case.warnings)
+    if is_ok and case.model.wrapper and not spec_of(case.work).runs_server:
+        yield f"note: of this multimodal {case.model.wrapper}, only the text model was loaded and counted."
     if links := case.observations.interconnect:
         yield f"note: {case.variant.tensor_parallel} ranks, linked by {links}. Memory is that of them all."
     if is_ok and quality.verdict == "unchecked":
