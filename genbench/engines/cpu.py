@@ -1,8 +1,9 @@
-"""A Llama-like model's whole decode step as one call into C++ (kernels/step.cpp), on the model's own tensors."""
+"""A Decoder's whole decode step as one call into C++ (kernels/step.cpp), on the model's own tensors."""
 
 import ctypes
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from functools import cached_property, partial
+from typing import get_args
 
 import torch
 
@@ -10,7 +11,8 @@ from genbench.core.errors import Unsupported
 from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache
 from genbench.engines.check import passes_on_sample
-from genbench.engines.llama import Decoder, Layer, Linear, describe_decoder, why_not_llama_like
+from genbench.engines.decoder import Activation, Decoder, Layer, Linear
+from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.parts import Parts
 from genbench.kernels.cpu import Matrix, address, as_operator, build
 from genbench.targets.host import InstructionSet
@@ -18,6 +20,16 @@ from genbench.targets.ranks import Ranks
 
 # By the bits, as formats.h names them.
 _FORMATS = {0: "Plain", 8: "Int8", 4: "Int4"}
+_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm", "query_norm", "key_norm")
+_NUMBERS = (
+    "norm_epsilon",
+    "norm_offset",
+    "attention_scale",
+    "attention_cap",
+    "residual_scale",
+    "logit_scale",
+    "logit_cap",
+)
 _AllReduce = ctypes.CFUNCTYPE(None, c_void_p)
 
 
@@ -33,7 +45,7 @@ class CppBackend:
     def why_not(self, rows: int) -> str | None:
         """Why it is not meant for this model or batch size. That is no failure, and gets no warning."""
         module, target = self._model.module, self._model.target
-        if reason := why_not_llama_like(module):
+        if reason := why_not_fused(module):
             return reason
         if not self._decoder.head.bits and target.outruns_own_kernels(module.dtype, rows):
             return "torch's products use this CPU's matrix units at this batch size"
@@ -44,10 +56,10 @@ class CppBackend:
         if isinstance(kernel, str):
             raise Unsupported(kernel)
         model, cache = self._model, self._model.allocate(prompt, new_tokens)
-        step = CppStep(kernel, cache)
+        step = CppStep(kernel, cache, prompt.shape[1])
 
         def codebook_step(tokens: torch.Tensor, position: int) -> Choice:
-            return model.choose(step.from_embeddings(kernel.decoder.embedding(tokens[:, None])[:, 0], position))
+            return model.choose(step.from_embeddings(kernel.decoder.embed(tokens[:, None])[:, 0], position))
 
         parts = Parts.with_eager_prefill(model, cache, prompt, codebook_step if model.streams else step)
         parts.observed["decode_kernel"] = f"{self.title}, for {self._instructions.name}"
@@ -70,7 +82,7 @@ class CppBackend:
             return str(refusal)
 
         def logits(ids: torch.Tensor, position: int, cache: KVCache) -> torch.Tensor:
-            step = CppStep(kernel, cache)
+            step = CppStep(kernel, cache, position)
             step(ids[:, 0], position)
             return sharded.gather_logits(step.logits) if (sharded := kernel.decoder.sharded) else step.logits
 
@@ -85,8 +97,8 @@ class _Layer(ctypes.Structure):
 
     _fields_ = (
         *((name, Matrix) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        ("window", c_int64),
+        *((name, c_void_p) for name in _NORMS),
+        *((name, c_int64) for name in ("rotary_width", "window")),
     )
 
 
@@ -96,15 +108,16 @@ class _Model(ctypes.Structure):
         ("layer_count", c_int64),
         ("norm", c_void_p),
         *((name, Matrix) for name in ("table", "head")),
-        *((name, c_float) for name in ("epsilon", "attention_scale")),
+        *((name, c_int64) for name in ("activation", "norms_span_heads")),
+        *((name, c_float) for name in (*_NUMBERS, "table_scale")),
     )
 
 
 class _Batch(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("rows", "capacity", "threads")),
-        ("cache", POINTER(c_void_p)),
-        *((name, c_void_p) for name in ("rotations", "logits", "scratch")),
+        *((name, POINTER(c_void_p)) for name in ("cache", "rotations")),
+        *((name, c_void_p) for name in ("query_scales", "logits", "scratch")),
         ("all_reduce", _AllReduce),
         ("rank", c_int64),
     )
@@ -119,7 +132,7 @@ class StepKernel:
             "step.cpp",
             instructions,
             decoder.norm.dtype,
-            BODY_FORMAT=_FORMATS[decoder.layers[0].query.bits],
+            BODY_FORMAT=_FORMATS[decoder.bits],
             HEAD_FORMAT=_FORMATS[decoder.head.bits],
             TABLE_FORMAT=_FORMATS[decoder.table.bits],
             HEAD_WIDTH=decoder.head_width,
@@ -128,33 +141,37 @@ class StepKernel:
         self.functions.scratch_bytes.argtypes = (POINTER(_Model), POINTER(_Batch))
         self.functions.scratch_bytes.restype = c_int64
         self.functions.step.argtypes = (POINTER(_Model), POINTER(_Batch), c_int64, *[c_void_p] * 4)
-        layers = (_Layer * len(decoder.layers))(*map(_layer, decoder.layers))
+        layers = (_Layer * len(decoder.layers))(*(_layer(decoder, each) for each in decoder.layers))
         self.addresses = _Model(
             layers,
             len(layers),
             address(decoder.norm),
             _matrix(decoder.table),
             _matrix(decoder.head),
-            decoder.norm_epsilon,
-            decoder.attention_scale,
+            get_args(Activation).index(decoder.activation),
+            decoder.norms_span_heads,
+            *(getattr(decoder, name) or 0 for name in _NUMBERS),
+            decoder.table_scale * decoder.embedding_scale,
         )
 
 
 class CppStep:
     """The kernel on one KV cache, with its working memory."""
 
-    def __init__(self, kernel: StepKernel, cache: KVCache) -> None:
+    def __init__(self, kernel: StepKernel, cache: KVCache, prompt_tokens: int) -> None:
         self._kernel, self._cache = kernel, cache
         rows, _, capacity, _ = cache[0].shape
         # Those of the last step, for this rank's part of the vocabulary.
         self.logits = torch.zeros(rows, kernel.decoder.head.outputs)
-        self._rotations = kernel.decoder.rotations(capacity).contiguous()
+        self._rotations = kernel.decoder.rotations(capacity, prompt_tokens)
+        self._query_scales = kernel.decoder.query_scales(capacity)
         self._batch = _Batch(
             rows,
             capacity,
             torch.get_num_threads(),
             (c_void_p * len(cache))(*map(address, cache)),
-            address(self._rotations),
+            (c_void_p * len(self._rotations))(*map(address, self._rotations)),
+            address(self._query_scales),
             address(self.logits),
         )
         self._scratch = torch.zeros(kernel.functions.scratch_bytes(kernel.addresses, self._batch), dtype=torch.uint8)
@@ -170,7 +187,7 @@ class CppStep:
         assert tokens.shape == (self._batch.rows,) and tokens.dtype == torch.long
         if not (sharded := self._kernel.decoder.sharded):
             return self._run(position, tokens.contiguous(), None)
-        logits, chosen = self._run(position, None, sharded(tokens).float())
+        logits, chosen = self._run(position, None, self._kernel.decoder.embed(tokens).float())
         # Each rank's best is all that the choice needs.
         logits, chosen = sharded.ranks.all_gather(torch.stack([logits.double(), chosen + sharded.first])).unbind(1)
         largest, rank = logits.max(0)
@@ -208,7 +225,6 @@ def _matrix(linear: Linear) -> Matrix:
     return Matrix(address(linear.values), address(linear.scales), address(linear.bias), linear.outputs, linear.inputs)
 
 
-def _layer(layer: Layer) -> _Layer:
-    linears = (layer.query, layer.key, layer.value, layer.output, layer.gate, layer.up, layer.down)
-    norms = (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)
-    return _Layer(*map(_matrix, linears), *map(address, norms), layer.window or 0)
+def _layer(decoder: Decoder, layer: Layer) -> _Layer:
+    matrices, norms = map(_matrix, decoder.matrices(layer)), (address(getattr(layer, name)) for name in _NORMS)
+    return _Layer(*matrices, *norms, layer.rotary.width if layer.rotary else 0, layer.window or 0)

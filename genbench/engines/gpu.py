@@ -18,8 +18,9 @@ from genbench.core.errors import Unsupported, summarize
 from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache, rows_of, zeroed
 from genbench.engines.check import Forward, require_row
+from genbench.engines.decoder import Decoder, Linear
+from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.inductor import is_resource_error
-from genbench.engines.llama import Decoder, Linear, describe_decoder, why_not_llama_like
 from genbench.engines.parts import ChunkPlan, GraphedPrefill, GraphedStep, Parts, check_replay
 from genbench.kernels.gpu_fp8 import restore_fp8, round_to_fp8
 from genbench.kernels.gpu_layers import (
@@ -128,9 +129,9 @@ class TritonDecoder:
     def __init__(self, weights: Decoder, multiprocessors: int) -> None:
         self.weights, self._multiprocessors = weights, multiprocessors
         self._matrices: dict[Projection, list[Matrix]] = {
-            "qkv": [_merged(each.query, each.key, each.value) for each in weights.layers],
+            "qkv": [_merged(*each.qkv) for each in weights.layers],
             "output": [_merged(each.output) for each in weights.layers],
-            "gate_up": [_merged(each.gate, each.up) for each in weights.layers],
+            "gate_up": [_merged(*each.gate_up) for each in weights.layers],
             "down": [_merged(each.down) for each in weights.layers],
             "head": [_merged(weights.head)],
         }
@@ -158,6 +159,7 @@ class TritonDecoder:
         epsilon, scale = self.weights.norm_epsilon, self.weights.attention_scale
         state, change = self.weights.embedding(ids).flatten(0, 1), None
         for number, layer in enumerate(self.weights.layers):
+            assert layer.attention_norm is not None and layer.mlp_norm is not None
             keys, values = cache[2 * number : 2 * number + 2]
             qkv = project("qkv", add_and_norm(state, change, layer.attention_norm, epsilon), number)
             queries = rotate_and_cache(qkv, keys, values, rotations, start, (layer.query_norm, layer.key_norm), epsilon)
@@ -239,7 +241,12 @@ class TritonBackend:
         self._model, self._multiprocessors = model, multiprocessors
 
     def why_not(self, rows: int) -> str | None:
-        return why_not_llama_like(self._model.module)
+        module = self._model.module
+        if reason := why_not_fused(module):
+            return reason
+        if module.config.model_type not in ("llama", "mistral", "qwen2", "qwen3") or module.config.hidden_act != "silu":
+            return f"it is not written for this {type(module).__name__} on a GPU"
+        return None
 
     def build(self, prompt: torch.Tensor, new_tokens: int, attention: AttentionWatch) -> Parts:
         with self._failure_as_refusal():
@@ -268,7 +275,7 @@ class TritonBackend:
             decoder, tuner = self._decoder, Autotuner(target, model.module.dtype)
             matmuls = decoder.tune_matmuls(tuner, rows, 1)
             cache = model.allocate(prompt, new_tokens)
-            rotations = decoder.weights.rotations(cache[0].shape[2])
+            rotations = cast(torch.Tensor, decoder.weights.rotations(cache[0].shape[2], first)[0])
             attention_name, attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2)
 
         def step(tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, Choice]:
@@ -297,7 +304,7 @@ class TritonBackend:
             require_row(model, logits[:1], ids[:1], 0, rows_of(cache, slice(1)))
 
         parts.observed = {"cuda_graph": True}
-        if decoder.weights.layers[0].query.bits:
+        if decoder.weights.bits:
             parts.observed["quantization_kernel"] = "the winners in kernel_races_us"
         parts.observed |= {
             "compiled_phases": ["prefill", "decode"] if forward else ["decode"],

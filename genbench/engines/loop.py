@@ -14,7 +14,7 @@ from genbench.engines import check, inductor
 from genbench.engines.base import AttentionWatch, Emit, Engine, EngineObserved
 from genbench.engines.cache import CachedModel, Choice, zeroed
 from genbench.engines.cpu import CppBackend
-from genbench.engines.llama import why_not_llama_like
+from genbench.engines.families import why_not_fused
 from genbench.engines.parts import Parts
 from genbench.kernels.cpu import gather_weights
 from genbench.models.info import CaseConfig
@@ -130,7 +130,7 @@ class CompiledEngine(DecodeLoop):
     @classmethod
     def load(cls, case_config: CaseConfig, target: Target) -> LoadedModel:
         loaded = super().load(case_config, target)
-        if target.kernel_instructions() and why_not_llama_like(loaded.module) is None:
+        if target.kernel_instructions() and why_not_fused(loaded.module) is None:
             gather_weights(loaded.module, target.release_freed_memory)
         return loaded
 

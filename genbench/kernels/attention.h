@@ -1,6 +1,7 @@
 // One new token's attention over a stretch of the cache, for all the query heads that share a KV head.
 #pragma once
 
+#include "activations.h"
 #include "formats.h"
 
 constexpr int HEAD_VECTORS = HEAD_WIDTH / LANES, POSITION_BYTES = HEAD_WIDTH * sizeof(Stored);
@@ -35,7 +36,9 @@ INLINE void score(const Query* queries, const Stored* keys, int filled, Scores* 
 }
 
 // Turns the scores into shares, and rescales what came before to the new peak.
-INLINE void soften(float* scores, int filled, Attended& out) {
+INLINE void soften(float* scores, int filled, float cap, Attended& out) {
+    if (cap)
+        for (int at = 0; at < filled; at += LANES) store(scores + at, soft_cap(load(scores + at), cap));
     for (int at = filled; at < POSITIONS; at++) scores[at] = NOTHING;
     Floats peaks = spread(out.peak), totals = {};
     for_unrolled (int at = 0; at < POSITIONS; at += LANES) peaks = greater(peaks, load(scores + at));
@@ -71,21 +74,23 @@ INLINE void mix(const Scores* shares, const Stored* values, int filled, Attended
 }
 
 template <int LEFT>
-INLINE void attend_to_block(const Query* queries, const Stored* keys, const Stored* values, int filled, Attended* out) {
+INLINE void attend_to_block(const Query* queries, const Stored* keys, const Stored* values, int filled, float cap,
+                            Attended* out) {
     constexpr int HEADS = LEFT < HEADS_AT_ONCE ? LEFT : HEADS_AT_ONCE;
     Scores scores[HEADS];
     score<HEADS>(queries, keys, filled, scores, values);
-    for (int head = 0; head < HEADS; head++) soften(scores[head], filled, out[head]);
+    for (int head = 0; head < HEADS; head++) soften(scores[head], filled, cap, out[head]);
     mix<HEADS>(scores, values, filled, out, keys + POSITIONS * HEAD_WIDTH);
-    if constexpr (LEFT > HEADS) attend_to_block<LEFT - HEADS>(queries + HEADS, keys, values, filled, out + HEADS);
+    if constexpr (LEFT > HEADS) attend_to_block<LEFT - HEADS>(queries + HEADS, keys, values, filled, cap, out + HEADS);
 }
 
-// The queries are already scaled.
-inline void attend(const Query* queries, const Stored* keys, const Stored* values, int64_t count, Attended* out) {
+// The queries are already scaled. `cap` is the scores' soft cap, or 0.
+inline void attend(const Query* queries, const Stored* keys, const Stored* values, int64_t count, float cap,
+                   Attended* out) {
     for (int head = 0; head < HEADS_PER_KV; head++) out[head] = {{}, NOTHING, 0};
     for (int64_t at = 0; at < count; at += POSITIONS)
         attend_to_block<HEADS_PER_KV>(queries, keys + at * HEAD_WIDTH, values + at * HEAD_WIDTH,
-                                      lesser<int64_t>(POSITIONS, count - at), out);
+                                      lesser<int64_t>(POSITIONS, count - at), cap, out);
 }
 
 // One vector of a head's output, from its stretches, which lie HEADS_PER_KV apart.

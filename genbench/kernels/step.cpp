@@ -1,5 +1,5 @@
-// A Llama's decode step in one parallel region: five phases a layer, with nothing but a barrier between them.
-// engines/cpu.py mirrors the three structs.
+// A decode step in one parallel region: five phases a Llama's layer, with nothing but a barrier between them.
+// engines/decoder.py says what the three structs' fields mean, and engines/cpu.py mirrors them. Null or 0 is for none.
 
 #include "attention.h"
 #include "matmul.h"
@@ -7,8 +7,8 @@
 
 struct Layer {
     Matrix query, key, value, output, gate, up, down;
-    const Stored *attention_norm, *mlp_norm, *query_norm, *key_norm;
-    int64_t window;  // 0 for none.
+    const Stored *attention_norm, *attention_output_norm, *mlp_norm, *mlp_output_norm, *query_norm, *key_norm;
+    int64_t rotary_width, window;
 };
 
 struct Model {
@@ -16,14 +16,18 @@ struct Model {
     int64_t layer_count;
     const Stored* norm;
     Matrix table, head;
-    float epsilon, attention_scale;
+    Activation activation;
+    int64_t norms_span_heads;
+    float norm_epsilon, norm_offset, attention_scale, attention_cap, residual_scale, logit_scale, logit_cap;
+    float table_scale;  // From the table to the residual stream.
 };
 
 struct Batch {
     int64_t rows, capacity, threads;
-    Stored* const* cache;    // Keys and values of each layer in turn: [rows][KV heads][capacity][HEAD_WIDTH].
-    const float* rotations;  // [capacity][HEAD_WIDTH]: cosines, then sines.
-    float* logits;           // [rows][vocabulary].
+    Stored* const* cache;           // Keys and values of each layer in turn: [rows][KV heads][capacity][HEAD_WIDTH].
+    const float* const* rotations;  // Of each layer, [capacity][rotary_width]: cosines, then sines.
+    const float* query_scales;      // [capacity].
+    float* logits;                  // [rows][vocabulary].
     char* scratch;
     // Null unless the model is sharded. It sums [rows][width] over the ranks, in place.
     void (*all_reduce)(float*);
@@ -65,6 +69,7 @@ struct Workspace {
     int64_t bytes = 0;
     Team::Taken* const taken = take<Team::Taken>(batch.threads);
     float* const hidden = take<float>(rows * width);
+    float* const change = take<float>(rows * width);
     float* const projected = take<float>(rows * projected_width);
     float* const gated = take<float>(rows * mlp_width);
     Attended* const attended = take<Attended>(rows * kv_heads * most_stretches * HEADS_PER_KV);
@@ -103,27 +108,50 @@ class Step : Workspace {
         return to;
     }
 
-    template <class Format>
-    const typename Format::Input* normalized(const Stored* weights) {
-        return prepare<Format>(width, [&](int64_t row) {
-            const float* x = hidden + row * width;
-            const float scale = inverse_rms(x, width, model.epsilon);
-            return [=](int64_t at) { return load(x + at) * scale * load(weights + at); };
-        });
+    // For work that needs a whole row.
+    template <class Work>
+    void share_rows(Work work) {
+        const Range mine = team.part(rows, team.me);
+        for (int64_t row = mine.first; row < mine.end; row++) work(row);
+        team.barrier();
     }
 
-    void add_matmul(const Matrix& matrix, const Body::Input* x) {
+    // A function from a column to a vector of `x` under a norm, or as it is where there are no weights.
+    INLINE auto under_norm(const float* x, int64_t count, const Stored* weights) const {
+        const float scale = weights ? inverse_rms(x, count, model.norm_epsilon) : 1, offset = model.norm_offset;
+        return
+            [=](int64_t at) { return weights ? load(x + at) * scale * (load(weights + at) + offset) : load(x + at); };
+    }
+
+    template <class Format>
+    const typename Format::Input* normalized(const Stored* weights) {
+        return prepare<Format>(width, [&](int64_t row) { return under_norm(hidden + row * width, width, weights); });
+    }
+
+    // Adds a block's last product to the residual stream. One with a norm after it must be whole first.
+    void add_matmul(const Matrix& matrix, const Stored* norm, const Body::Input* x) {
+        float* const sums = norm ? change : hidden;
+        const float scale = norm ? 1 : model.residual_scale;
+        // The sum over the ranks must hold the residual once.
+        const bool adds = !norm && !batch.rank;
         const Matmul<Body> matmul(matrix, x, rows, team.size);
         team.share(matmul.piece_count, [&](int64_t piece) {
             matmul.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                // The sum over the ranks must hold the residual once.
-                float* to = hidden + row * width + at;
-                store(to, batch.rank ? values : load(to) + values);
+                float* to = sums + row * width + at;
+                store(to, adds ? load(to) + values * scale : values * scale);
             });
         });
-        if (!batch.all_reduce) return;
-        if (team.me == 0) batch.all_reduce(hidden);
-        team.barrier();
+        if (batch.all_reduce) {
+            if (team.me == 0) batch.all_reduce(sums);
+            team.barrier();
+        }
+        if (!norm) return;
+        share_rows([&](int64_t row) {
+            const auto normed = under_norm(change + row * width, width, norm);
+            float* to = hidden + row * width;
+            for (int64_t at = 0; at < width; at += LANES)
+                store(to + at, load(to + at) + normed(at) * model.residual_scale);
+        });
     }
 
     void project(const Layer& layer) {
@@ -137,24 +165,36 @@ class Step : Workspace {
                 store(projected + row * projected_width + columns[part] + at, values);
             });
         });
+        if (!model.norms_span_heads) return;
+        share_rows([&](int64_t row) {
+            const auto normalize = [&](float* heads, int64_t count, const Stored* weights) {
+                const auto normed = under_norm(heads, count, weights);
+                for (int64_t at = 0; at < count; at += LANES) store(heads + at, normed(at));
+            };
+            normalize(projected + row * projected_width, layer.query.outputs, layer.query_norm);
+            normalize(projected + row * projected_width + columns[1], layer.key.outputs, layer.key_norm);
+        });
     }
 
-    void rotate(const float* head, const Stored* norm, int64_t position, float scale, float* to) const {
-        constexpr int HALF = HEAD_WIDTH / 2;
-        if (norm) scale *= inverse_rms(head, HEAD_WIDTH, model.epsilon);
-        float x[HEAD_WIDTH];
-        for (int at = 0; at < HEAD_WIDTH; at += LANES)
-            store(x + at, load(head + at) * (norm ? load(norm + at) * scale : spread(scale)));
-        const float *cosines = batch.rotations + position * HEAD_WIDTH, *sines = cosines + HALF;
+    // `cosines` are one position's, and `half` is half the rotary width.
+    void rotate(const float* head, const Stored* norm, const float* cosines, int64_t half, float scale,
+                float* to) const {
+        const auto normed = under_norm(head, HEAD_WIDTH, model.norms_span_heads ? nullptr : norm);
+        for (int at = 0; at < HEAD_WIDTH; at += LANES) store(to + at, normed(at) * scale);
+        const float* sines = cosines + half;
 #pragma omp simd
-        for (int at = 0; at < HALF; at++) {
-            to[at] = x[at] * cosines[at] - x[at + HALF] * sines[at];
-            to[at + HALF] = x[at + HALF] * cosines[at] + x[at] * sines[at];
+        for (int64_t at = 0; at < half; at++) {
+            const float first = to[at], second = to[at + half];
+            to[at] = first * cosines[at] - second * sines[at];
+            to[at + half] = second * cosines[at] + first * sines[at];
         }
     }
 
     // Returns the number of stretches.
-    int64_t attend_to_cache(const Layer& layer, Stored* const* cache, int64_t position) {
+    int64_t attend_to_cache(const Layer& layer, Stored* const* cache, const float* rotations, int64_t position) {
+        const float* cosines = rotations + position * layer.rotary_width;
+        const float scale = model.attention_scale * (batch.query_scales ? batch.query_scales[position] : 1);
+        const int64_t half = layer.rotary_width / 2;
         const int64_t seen = layer.window ? lesser(layer.window, position + 1) : position + 1;
         const int64_t stretches = lesser(most_stretches, pieces(seen, 16)), oldest = position + 1 - seen;
         team.share(rows * kv_heads * stretches, [&](int64_t piece) {
@@ -165,7 +205,7 @@ class Step : Workspace {
             if (stretch == stretches - 1) {  // No other reads the new position.
                 const float* fresh = row + layer.query.outputs + kv_head * HEAD_WIDTH;
                 float key[HEAD_WIDTH];
-                rotate(fresh, layer.key_norm, position, 1, key);
+                rotate(fresh, layer.key_norm, cosines, half, 1, key);
                 for (int at = 0; at < HEAD_WIDTH; at += LANES) {
                     store(keys + position * HEAD_WIDTH + at, load(key + at));
                     store(values + position * HEAD_WIDTH + at, load(fresh + layer.key.outputs + at));
@@ -173,23 +213,24 @@ class Step : Workspace {
             }
             Query queries[HEADS_PER_KV];
             for (int head = 0; head < HEADS_PER_KV; head++)
-                rotate(row + (kv_head * HEADS_PER_KV + head) * HEAD_WIDTH, layer.query_norm, position,
-                       model.attention_scale, queries[head]);
+                rotate(row + (kv_head * HEADS_PER_KV + head) * HEAD_WIDTH, layer.query_norm, cosines, half, scale,
+                       queries[head]);
             const int64_t first = oldest + seen * stretch / stretches, end = oldest + seen * (stretch + 1) / stretches;
-            attend(queries, keys + first * HEAD_WIDTH, values + first * HEAD_WIDTH, end - first,
+            attend(queries, keys + first * HEAD_WIDTH, values + first * HEAD_WIDTH, end - first, model.attention_cap,
                    attended + piece * HEADS_PER_KV);
         });
         return stretches;
     }
 
     void add_attention(const Layer& layer, int64_t stretches) {
-        add_matmul(layer.output, prepare<Body>(layer.output.inputs, [&](int64_t row) {
-                       return [this, row, stretches](int64_t at) {
-                           const int64_t head = at / HEAD_WIDTH, pair = row * kv_heads + head / HEADS_PER_KV;
-                           return joined(attended + pair * stretches * HEADS_PER_KV + head % HEADS_PER_KV, stretches,
-                                         at % HEAD_WIDTH / LANES);
-                       };
-                   }));
+        const auto x = prepare<Body>(layer.output.inputs, [&](int64_t row) {
+            return [this, row, stretches](int64_t at) {
+                const int64_t head = at / HEAD_WIDTH, pair = row * kv_heads + head / HEADS_PER_KV;
+                return joined(attended + pair * stretches * HEADS_PER_KV + head % HEADS_PER_KV, stretches,
+                              at % HEAD_WIDTH / LANES);
+            };
+        });
+        add_matmul(layer.output, layer.attention_output_norm, x);
     }
 
     void gate(const Layer& layer) {
@@ -197,7 +238,7 @@ class Step : Workspace {
         const Matmul<Body> gates(layer.gate, x, rows, team.size), ups(layer.up, x, rows, team.size);
         team.share(gates.piece_count, [&](int64_t piece) {
             gates.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                store(gated + row * mlp_width + at, values / (1.0f + exponential(-values)));
+                store(gated + row * mlp_width + at, activate(model.activation, values));
             });
             ups.run(piece, [&](int64_t row, int64_t at, Floats values) {
                 store(gated + row * mlp_width + at, load(gated + row * mlp_width + at) * values);
@@ -206,7 +247,7 @@ class Step : Workspace {
     }
 
     void add_mlp(const Layer& layer) {
-        add_matmul(layer.down, prepare<Body>(mlp_width, [&](int64_t row) {
+        add_matmul(layer.down, layer.mlp_output_norm, prepare<Body>(mlp_width, [&](int64_t row) {
                        return [x = gated + row * mlp_width](int64_t at) { return load(x + at); };
                    }));
     }
@@ -216,6 +257,8 @@ class Step : Workspace {
         const Matmul<Head> head(model.head, normalized<Head>(model.norm), rows, team.size);
         team.share(head.piece_count, [&](int64_t piece) {
             head.run(piece, [&](int64_t row, int64_t at, Floats values) {
+                values *= model.logit_scale;
+                if (model.logit_cap) values = soft_cap(values, model.logit_cap);
                 store(batch.logits + row * vocabulary + at, values, vocabulary - at);
             });
         });
@@ -225,20 +268,23 @@ class Step : Workspace {
     Step(const Model& model, const Batch& batch) : Workspace{batch, model.layers[0]}, model(model) {}
 
     void run(int64_t position, const int64_t* tokens, const float* embeddings, int64_t* chosen, float* their_logits) {
-        const Range mine = team.part(rows, team.me);
-        for (int64_t row = mine.first; row < mine.end; row++)
-            if (tokens) Table::look_up(model.table, tokens[row], hidden + row * width);
-            else memcpy(hidden + row * width, embeddings + row * width, width * sizeof(float));
-        team.barrier();
+        share_rows([&](int64_t row) {
+            float* to = hidden + row * width;
+            if (tokens) {
+                Table::look_up(model.table, tokens[row], to);
+                for (int64_t at = 0; at < width; at += LANES) store(to + at, load(to + at) * model.table_scale);
+            } else memcpy(to, embeddings + row * width, width * sizeof(float));
+        });
         for (int64_t index = 0; index < model.layer_count; index++) {
             const Layer& layer = model.layers[index];
             project(layer);
-            const int64_t stretches = attend_to_cache(layer, batch.cache + 2 * index, position);
+            const int64_t stretches = attend_to_cache(layer, batch.cache + 2 * index, batch.rotations[index], position);
             add_attention(layer, stretches);
             gate(layer);
             add_mlp(layer);
         }
         write_logits();
+        const Range mine = team.part(rows, team.me);
         for (int64_t row = mine.first; row < mine.end; row++) {
             const float* logits = batch.logits + row * model.head.outputs;
             chosen[row] = choose(logits, model.head.outputs);

@@ -7,7 +7,7 @@ from genbench.core.errors import Unsupported
 from genbench.engines import cpu
 from genbench.engines.cache import CachedModel
 from genbench.engines.cpu import CppStep
-from genbench.engines.llama import describe_decoder, why_not_llama_like
+from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.loop import CompiledEngine
 from genbench.targets import host
 from genbench.targets.cpu.target import CpuTarget
@@ -135,16 +135,15 @@ def test_a_nan_in_the_cache_makes_the_case_invalid(llama, monkeypatch, quantize,
 @pytest.mark.parametrize(
     ("family", "config", "quantize", "reason"),
     [
-        ("gemma2", {}, "none", "not for Gemma2ForCausalLM"),
-        ("llama", {"hidden_act": "gelu"}, "none", "no gelu activation"),
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "none", "no dynamic rotary"),
+        ("gpt2", {}, "none", "not for GPT2LMHeadModel"),
+        ("llama", {"hidden_act": "relu"}, "none", "no relu activation"),
         ("llama", {"intermediate_size": 100}, "int8", "multiples of 32"),
         ("llama", {"num_attention_heads": 8}, "none", "multiple of 16"),
         ("llama", {}, "bnb-nf4", "format"),
     ],
 )
 def test_it_takes_no_model_that_it_would_compute_otherwise(tmp_path, family, config, quantize, reason):
-    assert reason in why_not_llama_like(loaded(save_checkpoint(tmp_path, family, **config), quantize).module)
+    assert reason in why_not_fused(loaded(save_checkpoint(tmp_path, family, **config), quantize).module)
 
 
 @pytest.mark.parametrize("fault", ["wrong logits", "NaN", "no build"])

@@ -7,8 +7,8 @@ import torch
 
 from genbench.core.errors import Unsupported
 from genbench.engines import gpu
+from genbench.engines.decoder import Decoder
 from genbench.engines.gpu import Autotuner
-from genbench.engines.llama import Decoder
 from genbench.targets.cpu.target import CpuTarget
 from support.count_loads import most_split
 from support.fake_gpu import replay_like_a_gpu
@@ -85,7 +85,7 @@ def test_a_step_that_strays_gives_way_to_the_general_path(
     tmp_path, like_an_ampere, untuned, traced_only, monkeypatch, part, phase
 ):
     honest = getattr(*part)
-    monkeypatch.setattr(*part, lambda *arguments: honest(*arguments).roll(1, -1))
+    monkeypatch.setattr(*part, lambda *arguments: torch.stack([*honest(*arguments)]).roll(1, -1))
     folder = save_checkpoint(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
     flags = {"prompt_tokens": 3, "new_tokens": 2, "adjust_target": like_an_ampere}
     baseline, compiled = run_cases(model=folder, engine="generate,compiled", **flags)

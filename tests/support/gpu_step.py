@@ -6,15 +6,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from genbench.core.shapes import NAMED_SHAPES
+from genbench.engines.decoder import Linear
+from genbench.engines.families import describe_decoder
 from genbench.engines.gpu import TritonDecoder
-from genbench.engines.llama import Linear, describe_decoder
 from genbench.kernels.gpu_fp8 import FP8
 from genbench.kernels.gpu_layers import attention_kernels
 from genbench.kernels.gpu_matmul import matmul_kernels
 
 SHAPES = {"8B": NAMED_SHAPES["llama-3.1-8b"], "70B": NAMED_SHAPES["llama-3.3-70b"]}
 FORMATS = ("none", "int8", "int4", "fp8")
-_PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
 
 
 def empty_decoder(shape, quantize, dtype, device, *, shards=1, multiprocessors=132):
@@ -25,7 +25,9 @@ def empty_decoder(shape, quantize, dtype, device, *, shards=1, multiprocessors=1
     with torch.device(device):
         weights = describe_decoder(AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False), [None])
         (layer,) = weights.layers
-        layer = layer._replace(**{name: _in_format(getattr(layer, name), quantize) for name in _PROJECTIONS})
+        groups = layer.qkv, layer.gate_up, (layer.output, layer.down)
+        qkv, gate_up, (output, down) = ([_in_format(each, quantize) for each in group] for group in groups)
+        layer = layer._replace(qkv=qkv, gate_up=gate_up, output=output, down=down)
         head = _in_format(weights.head, "int8" if quantize.startswith("int") else "none")
     return TritonDecoder(replace(weights, layers=[layer], head=head), multiprocessors)
 
