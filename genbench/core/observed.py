@@ -42,6 +42,9 @@ class Observations(Data):
     prefill_flops: int | None = Field(default=None, description="The arithmetic that prefill must do.")
     step_weight_bytes: int | None = Field(default=None, description="The weights that a decode step must read.")
     step_kv_bytes: int | None = Field(default=None, description="The KV cache that it must read, on average.")
+    step_experts: float | None = Field(
+        default=None, description="The distinct experts of a layer that its rows were routed to, on average."
+    )
     uncounted: str | None = Field(default=None, description="Why bytes and FLOPs were not counted.")
 
     source_model: str | None = Field(default=None, description="The checkpoint that a compiled folder was made from.")

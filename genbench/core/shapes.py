@@ -30,6 +30,8 @@ class Shape:
     rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
     # Where that is not the width over the heads.
     head_width: int | None = None
+    # The keys that only its family has.
+    extra: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def config(self) -> dict[str, Any]:
         """The shape as a config.json. Its digest is the shape's identity, so it must never change."""
@@ -47,7 +49,7 @@ class Shape:
             "tie_word_embeddings": self.tied,
         }
         config |= {"head_dim": self.head_width} if self.head_width else {}
-        return config | ({"rope_scaling": dict(self.rope_scaling)} if self.rope_scaling else {})
+        return config | self.extra | ({"rope_scaling": dict(self.rope_scaling)} if self.rope_scaling else {})
 
 
 def _llama3(layers: int, heads: int, width: int, mlp_width: int, *, stretch: float, tied: bool) -> Shape:
@@ -61,6 +63,26 @@ def _llama3(layers: int, heads: int, width: int, mlp_width: int, *, stretch: flo
     return Shape(layers, heads, 8, width, mlp_width, 128_256, 131_072, 5e5, tied, rope_scaling=scaling)
 
 
+# The loader then draws the same weights whether transformers stacks the experts, as 5 does, or lists them.
+DRAWS_EACH_EXPERT = "genbench_draws_each_expert"
+_QWEN3_EXPERTS = {
+    DRAWS_EACH_EXPERT: True,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+# Every second layer slides, from the first on.
+_GPT_OSS = {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "attention_bias": True}
+_GPT_OSS_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
 NAMED_SHAPES = {
     "smollm2-135m": Shape(30, 9, 3, 576, 1536, 49_152, 8192, 1e5, tied=True),
     "llama-3.2-1b": _llama3(16, 32, 2048, 8192, stretch=32.0, tied=True),
@@ -69,6 +91,12 @@ NAMED_SHAPES = {
     "llama-3.3-70b": _llama3(80, 64, 8192, 28_672, stretch=8.0, tied=False),
     "qwen2.5-7b": Shape(28, 28, 4, 3584, 18_944, 152_064, 131_072, 1e6, family="qwen2", norm_eps=1e-6),
     "qwen3-32b": Shape(64, 64, 8, 5120, 25_600, 151_936, 40_960, 1e6, family="qwen3", norm_eps=1e-6, head_width=128),
+    "qwen3-30b-a3b": Shape(
+        48, 32, 4, 2048, 6144, 151_936, 40_960, 1e6, False, "qwen3_moe", 1e-6, head_width=128, extra=_QWEN3_EXPERTS
+    ),
+    "gpt-oss-20b": Shape(
+        24, 64, 8, 2880, 2880, 201_088, 131_072, 15e4, False, "gpt_oss", 1e-5, _GPT_OSS_YARN, 64, extra=_GPT_OSS
+    ),
 }
 
 

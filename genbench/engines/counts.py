@@ -1,67 +1,121 @@
 """The bytes that a decode step reads and the FLOPs of a prefill or a training step, from watching one forward pass."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers import AutoModelForCausalLM
 
-from genbench.core.counts import AttentionLayer
+from genbench.core.case import TokenRows
+from genbench.core.counts import AttentionLayer, ExpertLayer
 from genbench.core.counts import Traffic as Traffic
 from genbench.core.errors import Unsupported, summarize
+from genbench.core.observed import Observed
 from genbench.engines.cache import CacheLayout
+from genbench.engines.routing import experts_per_token, experts_read, routed_blocks
 from genbench.models import quantization
+from genbench.models.architecture import Storage, count_architecture
 from genbench.models.codebooks import SummedEmbedding
 from genbench.models.integer import TiedEmbedding
 
-_ROUTED = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+
+def count_case(traffic: Traffic | str, model: Any, prompts: torch.Tensor, output: TokenRows, new: int) -> Observed:
+    """For a mixture of experts in a batch this runs the model again, so it belongs outside the timed region."""
+    if isinstance(traffic, str):
+        return {"uncounted": traffic}
+    rows, length = prompts.shape
+    is_in_torch = isinstance(model, nn.Module)
+    if not (traffic.depends_on_routing(rows, new) and is_in_torch and routed_blocks(model)):
+        return traffic.of(rows, length, new)
+    # The last token is never fed back.
+    fed = torch.cat([prompts, torch.tensor(output)[:, :-1]], dim=1)
+    try:
+        if fed.min() < 0 or fed.max() >= model.config.get_text_config(decoder=True).vocab_size:
+            raise ValueError("the output has an id that is no token")
+        read = experts_read(model, fed.to(model.get_input_embeddings().weight.device), new - 1)
+    except Exception as error:
+        return traffic.of(rows, length, new, f"watching the routing failed ({summarize(error, 160)})")
+    return traffic.of(rows, length, new, read or "the model's kernels do not show its routing")
 
 
 def count_traffic_of_config(config: Any, dtype: torch.dtype) -> Traffic | str:
-    """For a model that is not in torch's hands. Its stand-in takes no memory."""
-    # Not the meta device, on which transformers 4 cannot make a forward pass.
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        return count_traffic(
-            AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
-        )
+    """For a model that is not in torch's hands."""
+    try:
+        return count_architecture(config.to_dict()).traffic(Storage(str(dtype).removeprefix("torch.")))
+    except Unsupported as why:
+        return str(why)
 
 
 def count_traffic(model: Any) -> Traffic | str:
     """Returns the reason where the model cannot be counted."""
-    config = model.config.get_text_config(decoder=True)
-    if any(getattr(config, name, None) for name in _ROUTED):
-        return "mixtures of experts are not counted, since what runs depends on the routing"
-    if getattr(config, "kv_lora_rank", None):
-        return "the model's attention is latent, and what it reads depends on the engine"
     try:
         used, layout = _watch_one_pass(model)
     except Unsupported:
         return "the model keeps a state other than plain keys and values"
     except Exception as error:
         return f"watching a forward pass failed ({summarize(error, 160)})"
+    stacks = {name: block.experts for name, block in routed_blocks(model).items()}
+    routed = {module for stack in stacks.values() for module in stack.modules()}
     head = model.get_output_embeddings()
     tables = [each for each in used if isinstance(each, nn.Embedding)]
     # A tied table is read whole all the same, as the head.
-    others = [each for each in used if each is not head and each not in tables]
-    read = {id(each): each.nbytes // _copies(module) for module in (head, *others) for each in module.parameters(False)}
-    scales = {each.data_ptr(): each for each in quantization.scales(nn.ModuleList(others))}
-    heads, kv_copies = config.num_attention_heads, getattr(config, "kv_head_copies", 1)
+    others = [each for each in used if each is not head and each not in tables and each not in routed]
+    try:
+        experts, routed_multiply_adds = _count_experts(model, stacks, others)
+        layers = _count_attention(model.config.get_text_config(decoder=True), layout)
+    except Unsupported as why:
+        return str(why)
     return Traffic(
-        weight_bytes=sum(read.values()) + sum(each.nbytes for each in scales.values()),
+        weight_bytes=_bytes([head, *others]) + sum(each.chosen * each.bytes_per_expert for each in experts),
         lookup_bytes=sum(map(_entry_bytes, tables)),
-        body_multiply_adds=sum(_multiply_adds(each) // _copies(each) for each in others),
+        body_multiply_adds=sum(_multiply_adds(each) // _copies(each) for each in others) + routed_multiply_adds,
         head_multiply_adds=_multiply_adds(head),
-        layers=[
-            AttentionLayer(
-                bytes_per_position=(keys[0, :, 0].nbytes + values[0, :, 0].nbytes) // kv_copies,
-                flops_per_pair=2 * heads * (keys.shape[3] + values.shape[3]),
-                window=window,
-            )
-            for keys, values, window in zip(layout.samples[::2], layout.samples[1::2], layout.windows, strict=True)
-        ],
+        layers=layers,
+        experts=experts,
     )
+
+
+def _count_experts(model: Any, stacks: dict[str, Any], others: list[nn.Module]) -> tuple[list[ExpertLayer], int]:
+    """With the multiply-adds of one token's experts."""
+    config = model.config.get_text_config(decoder=True)
+    if not (chosen := experts_per_token(config)) and not stacks:
+        return [], 0
+    if getattr(config, "zero_expert_num", None):
+        raise Unsupported("some of the model's experts do no work, and genbench does not count such a mixture")
+    is_stacked_elsewhere = any(each.dim() > 2 for module in others for each in module.parameters(recurse=False))
+    if is_stacked_elsewhere or (stacks and not isinstance(chosen, int)):
+        raise Unsupported("the model's experts are laid out in a way that genbench does not count")
+    # Packed weights do not show their sizes.
+    with torch.device("meta"):
+        plain = routed_blocks(type(model)(copy.deepcopy(model.config)))
+    layers, multiply_adds = [], 0
+    for name, stack in stacks.items():
+        like = plain[name].experts
+        matrices = [each for key, each in like.named_parameters() if each.dim() > 1 and not key.endswith("bias")]
+        count = len(like) if isinstance(like, nn.ModuleList) else getattr(like, "num_experts", len(matrices[0]))
+        layers.append(ExpertLayer(count, chosen, _bytes(stack.modules()) // count))
+        multiply_adds += chosen * sum(each.numel() for each in matrices) // count
+    return layers, multiply_adds
+
+
+def _count_attention(config: Any, layout: CacheLayout) -> list[AttentionLayer]:
+    """An engine may cache a copy of the keys and values for every head that shares them. The work needs one."""
+    heads, copies = config.num_attention_heads, getattr(config, "kv_head_copies", 1)
+    is_chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+    layers = []
+    for keys, values, window in zip(layout.samples[::2], layout.samples[1::2], layout.windows, strict=True):
+        held, widths = keys[0, :, 0].numel() + values[0, :, 0].numel(), keys.shape[3] + values.shape[3]
+        if latent := getattr(config, "kv_lora_rank", None):
+            held, whole = latent + config.qk_rope_head_dim, config.qk_nope_head_dim + config.qk_rope_head_dim
+            if widths not in (held, whole + config.v_head_dim):
+                raise Unsupported("the model's attention is latent in a way that genbench does not count")
+            widths = whole + config.v_head_dim
+        elif getattr(config, "new_decoder_architecture", False):
+            held = config.num_kv_heads * widths  # Falcon's.
+        chunked = is_chunked and window is not None
+        layers.append(AttentionLayer(held * keys.element_size() // copies, 2 * heads * widths, window, chunked))
+    return layers
 
 
 def may_be_recurrent(model: Any) -> bool:
@@ -85,6 +139,16 @@ def _watch_one_pass(model: Any) -> tuple[list[nn.Module], CacheLayout]:
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _bytes(modules: Iterable[nn.Module]) -> int:
+    """Of their own tensors, and not their children's, which may not have run. One that is shared counts once."""
+    sizes: dict[int, int] = {}
+    for module in modules:
+        below = {each.data_ptr() for child in module.children() for each in quantization.scales(child)}
+        scales = (each for each in quantization.scales(module) if each.data_ptr() not in below)
+        sizes |= {each.data_ptr(): each.nbytes // _copies(module) for each in (*module.parameters(False), *scales)}
+    return sum(sizes.values())
 
 
 def _copies(module: nn.Module) -> int:

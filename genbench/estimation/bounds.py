@@ -11,7 +11,7 @@ from typing import NamedTuple
 from genbench.estimation.configs import Model
 from genbench.estimation.machines import Machine
 from genbench.models.architecture import SHARDED_FAMILIES, Storage
-from genbench.models.info import DTYPE_BYTES, QUANTIZATIONS, Library, library_of
+from genbench.models.info import QUANTIZATIONS, Library, library_of
 from genbench.targets.spec import heads_of
 
 # bitsandbytes' scale for a block: float32, a byte and a share of a float32 if it is quantized too, or repacked.
@@ -26,7 +26,8 @@ class Needs(NamedTuple):
     # A row's cache, at its last token and on average over its steps.
     kv_bytes: int
     mean_kv_bytes: float
-    # What a pass reads whatever its rows, and what each row adds to a decode step.
+    # What a pass reads whatever its rows, and what each row adds to a decode step. All rows may choose the same
+    # experts, so only one token's are certain.
     pass_bytes: int
     row_step_bytes: float
     # Of one row.
@@ -35,20 +36,16 @@ class Needs(NamedTuple):
     steps: int
 
     @classmethod
-    def of(cls, model: Model, storage: Storage, prompt: int, new: int, *, is_served: bool = False) -> "Needs":
+    def of(cls, model: Model, storage: Storage, prompt: int, new: int) -> "Needs":
         architecture, steps = model.architecture, new - 1
         traffic = architecture.traffic(storage)
         mean_kv_bytes = traffic.decode_kv_bytes(prompt, new) / max(1, steps)
-        # vLLM's fp8 takes the experts too. Their routers, biases and scales are too small to count apart.
-        has_fp8_experts = is_served and storage.quantization == "fp8" and architecture.has_experts
-        saved = DTYPE_BYTES[storage.dtype] - 1 if has_fp8_experts else 0
-        routed = architecture.routed_multiply_adds
         return cls(
-            weights_bytes=architecture.weights_bytes(storage) - saved * (routed + architecture.idle.plain),
+            weights_bytes=architecture.weights_bytes(storage),
             kv_bytes_per_token=architecture.kv_bytes_per_token(storage.dtype),
             kv_bytes=traffic.kv_bytes(prompt + new),
             mean_kv_bytes=mean_kv_bytes,
-            pass_bytes=traffic.weight_bytes - saved * routed,
+            pass_bytes=traffic.weight_bytes,
             row_step_bytes=traffic.lookup_bytes + mean_kv_bytes,
             prefill_flops=traffic.prefill_flops(prompt),
             step_flops=traffic.decode_flops(prompt, new) / max(1, steps),
@@ -56,11 +53,11 @@ class Needs(NamedTuple):
         )
 
 
-def storage_on(machine: Machine, model: Model, dtype: str, quantization: str) -> Storage:
+def storage_on(machine: Machine, model: Model, dtype: str, quantization: str, *, is_served: bool = False) -> Storage:
     processor = machine.processor
     scale_bytes = _DOUBLE_QUANTIZED_SCALE_BYTES if model.is_double_quantized else _SCALE_BYTES
     scale_bytes = _REPACKED_SCALE_BYTES if processor.repacks_bnb else scale_bytes
-    return Storage(processor.dtype if dtype == "auto" else dtype, quantization, scale_bytes)
+    return Storage(processor.dtype if dtype == "auto" else dtype, quantization, scale_bytes, is_served)
 
 
 def why_unable(machine: Machine, model: Model, storage: Storage, length: int, *, is_served: bool) -> str | None:

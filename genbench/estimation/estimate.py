@@ -234,8 +234,8 @@ class Estimate:
             yield "A step is taken to read only one token's experts. A real batch reads more of them, and is slower."
         if architecture.has_experts and any(row.storage.quantization == "fp8" for row in rows):
             yield "fp8 is counted as vLLM holds it, with the experts quantized too."
-        if architecture.has_experts and not self._is_servable:
-            yield "genbench's quantizations leave the experts as they are. A server that quantizes them can do better."
+        if architecture.has_experts and any(row.storage.quantization.startswith("bnb-") for row in rows):
+            yield "bitsandbytes leaves the experts as they are. int8 and int4 quantize them too."
         if any(row.needs.pass_bytes < _CACHED_BYTES for row in rows):
             yield "A model this small may stay in a processor's caches, and then beat these bounds."
         for row in rows:
@@ -259,10 +259,10 @@ class Estimate:
 
     def _row(self, machine: Machine, quantization: str) -> Row:
         question, model = self.question, self.model
-        storage = storage_on(machine, model, question.dtype, quantization)
+        storage = storage_on(machine, model, question.dtype, quantization, is_served=True)
         if storage not in self._needs:
             lengths = question.prompt_tokens, question.new_tokens
-            self._needs[storage] = Needs.of(model, storage, *lengths, is_served=True)
+            self._needs[storage] = Needs.of(model, storage, *lengths)
         row = Row(machine, storage, self._needs[storage])
         # What a server can do decides, whether or not genbench can measure that as the model is given.
         counts = shard_counts(machine, model, quantization, is_served=True)

@@ -123,7 +123,8 @@ class Forecaster:
         length, context = prompt + new, model.architecture.context_length
         if context and length > context:
             raise Unsupported(f"they exceed the context length of {model.ref.name}, {context:,} tokens")
-        storage = storage_on(machine, model, variant.dtype, model.quantization_for(variant.quantization))
+        quantization = model.quantization_for(variant.quantization)
+        storage = storage_on(machine, model, variant.dtype, quantization, is_served=is_served)
         if why := why_unable(machine, model, storage, length, is_served=is_served):
             raise Unsupported(why)
         if variant.engine in (("eager", "compiled") if spec.compiles_ahead else ("neuron",)):
@@ -133,8 +134,8 @@ class Forecaster:
                 raise Unsupported("each batch size is a compile of its own, so max is not searched")
             if length > (variant.sequence_length or length):
                 raise Unsupported("they are longer than --sequence-length")
-        if (key := (model.ref, storage, prompt, new, is_served)) not in self._needs:
-            self._needs[key] = Needs.of(model, storage, prompt, new, is_served=is_served)
+        if (key := (model.ref, storage, prompt, new)) not in self._needs:
+            self._needs[key] = Needs.of(model, storage, prompt, new)
         needs, counts = self._needs[key], shard_counts(machine, model, storage.quantization, is_served=is_served)
         shards = getattr(variant, spec.shard_option) if spec.shard_option else 1
         if shards and shards not in counts:

@@ -6,10 +6,10 @@ a count.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from genbench.core.counts import AttentionLayer, Traffic
+from genbench.core.counts import AttentionLayer, ExpertLayer, Traffic
 from genbench.core.errors import Unsupported
 from genbench.core.shapes import MAX_LAYERS
 from genbench.models.info import DTYPE_BYTES, QUANTIZATIONS, Library
@@ -29,6 +29,7 @@ class Storage(NamedTuple):
     quantization: str = "none"
     # What bitsandbytes keeps for each block of 4-bit values.
     block_scale_bytes: float = 4
+    is_served: bool = False
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         if self.quantization == "none":
@@ -46,6 +47,12 @@ class Storage(NamedTuple):
         kind = QUANTIZATIONS.get(self.quantization)
         return Storage(self.dtype, kind.head if kind and kind.head else "none")
 
+    @property
+    def of_experts(self) -> "Storage":
+        """transformers 5 stacks them in tensors that are no linear layers, which only some formats take."""
+        takes = self.quantization in ("int8", "int4") or (self.is_served and self.quantization == "fp8")
+        return self if takes else Storage(self.dtype)
+
 
 @dataclass
 class _Tensors:
@@ -58,16 +65,29 @@ class _Tensors:
         self.matrices.append((outputs, inputs))
         self.plain += outputs if bias else 0
 
-    def gated_mlp(self, width: int, inner: int, bias: object = False) -> None:
+    def gated_mlp(self, width: int, inner: int, bias: object = False) -> "_Tensors":
         for outputs, inputs in ((inner, width), (inner, width), (width, inner)):
             self.linear(outputs, inputs, bias)
+        return self
 
     @property
     def linear_values(self) -> int:
         return sum(outputs * inputs for outputs, inputs in self.matrices)
 
+    @property
+    def values(self) -> int:
+        return self.linear_values + self.plain
+
     def size(self, storage: Storage) -> int:
         return sum(storage.matrix_bytes(*each) for each in self.matrices) + self.plain * DTYPE_BYTES[storage.dtype]
+
+
+class _Experts(NamedTuple):
+    total: int
+    chosen: int
+    one: _Tensors
+    # The multiply-adds of choosing.
+    router: int
 
 
 @dataclass
@@ -79,45 +99,45 @@ class Architecture:
     vocabulary: int
     is_tied: bool
     context_length: int | None = None
-    # What each token passes through, of the experts as many as it is routed to.
+    # What every token passes through.
     body: _Tensors = field(default_factory=_Tensors)
-    # What is loaded and not read: the other experts, a vision tower, a table of positions.
-    idle: _Tensors = field(default_factory=_Tensors)
-    # Those of the routers and the experts, which are no linear layers.
-    routed_multiply_adds: int = 0
-    has_position_table: bool = False
+    # Of each layer that has them.
+    experts: list[_Experts] = field(default_factory=list)
+    # The length of its table of positions, if it has one.
+    positions: int = 0
     # With values for bytes.
     attention: list[AttentionLayer] = field(default_factory=list)
 
     @property
     def parameters(self) -> int:
-        tables = self.vocabulary * self.width * (1 if self.is_tied else 2)
-        return tables + sum(each.linear_values + each.plain for each in (self.body, self.idle))
+        tables = (self.vocabulary * (1 if self.is_tied else 2) + self.positions) * self.width
+        return tables + self.body.values + sum(each.total * each.one.values for each in self.experts)
 
     @property
     def has_experts(self) -> bool:
-        return bool(self.routed_multiply_adds)
+        return bool(self.experts)
 
     def weights_bytes(self, storage: Storage) -> int:
-        table = 0 if self.is_tied else self.vocabulary * self.width * DTYPE_BYTES[storage.dtype]
-        return self.body.size(storage) + self.idle.size(storage) + self._head_bytes(storage) + table
+        tables = ((0 if self.is_tied else self.vocabulary) + self.positions) * self.width * DTYPE_BYTES[storage.dtype]
+        experts = sum(each.total * each.one.size(storage.of_experts) for each in self.experts)
+        return self.body.size(storage) + experts + self._head_bytes(storage) + tables
 
     def kv_bytes_per_token(self, dtype: str) -> int:
         return DTYPE_BYTES[dtype] * sum(layer.bytes_per_position for layer in self.attention)
 
     def traffic(self, storage: Storage) -> Traffic:
-        """Whatever the batch, a step need read only one token's experts, since every row may choose the same."""
         size = DTYPE_BYTES[storage.dtype]
-        entry = 1 if self.is_tied and storage.of_head.quantization != "none" else size
+        entry = 1 if self.is_tied and storage.of_head.quantization in QUANTIZATIONS else size
+        experts = [ExpertLayer(each.total, each.chosen, each.one.size(storage.of_experts)) for each in self.experts]
+        routed = sum(each.chosen * each.bytes_per_expert for each in experts)
+        multiply_adds = sum(each.chosen * each.one.linear_values + each.router for each in self.experts)
         return Traffic(
-            weight_bytes=self.body.size(storage) + self._head_bytes(storage),
-            lookup_bytes=self.width * (entry + size * self.has_position_table),
-            body_multiply_adds=self.body.linear_values + self.routed_multiply_adds,
+            weight_bytes=self.body.size(storage) + routed + self._head_bytes(storage),
+            lookup_bytes=self.width * (entry + size * bool(self.positions)),
+            body_multiply_adds=self.body.linear_values + multiply_adds,
             head_multiply_adds=self.vocabulary * self.width,
-            layers=[
-                AttentionLayer(size * each.bytes_per_position, each.flops_per_pair, each.window)
-                for each in self.attention
-            ],
+            layers=[replace(each, bytes_per_position=size * each.bytes_per_position) for each in self.attention],
+            experts=experts,
         )
 
     def _head_bytes(self, storage: Storage) -> int:
@@ -156,7 +176,7 @@ class _Family(NamedTuple):
     head_norms: str = ""
     # Whether a layer has experts.
     routes: Callable[[_Config, int], bool] | None = None
-    # LayerNorm and a two-matrix MLP, all with biases.
+    # LayerNorm and a two-matrix MLP.
     is_gpt: bool = False
     is_latent: bool = False
 
@@ -177,6 +197,18 @@ def _after_dense_layers(config: _Config, layer: int) -> bool:
     return layer >= config.size("first_k_dense_replace", least=0)
 
 
+def _llama4_routes(config: _Config, layer: int) -> bool:
+    if isinstance(listed := config.get("moe_layers"), list):
+        return layer in listed
+    return (layer + 1) % config.size("interleave_moe_layer_step", default=1) == 0
+
+
+def _has_rotary_positions(config: _Config, layer: int) -> bool:
+    if isinstance(listed := config.get("no_rope_layers"), list) and layer < len(listed):
+        return bool(listed[layer])
+    return (layer + 1) % config.size("no_rope_layer_interval", default=4) != 0
+
+
 _NO_BIAS, _LLAMA_BIAS = ("", "", ""), ("attention_bias", "attention_bias", "mlp_bias")
 _QWEN = {
     "num_key_value_heads": 32,
@@ -185,13 +217,15 @@ _QWEN = {
     "max_position_embeddings": 32_768,
 }
 _GEMMA = {"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": True, "sliding_window": 4096}
+_GPT = {"attention_bias": True, "mlp_bias": True}
 _FAMILIES = {
     "llama": _Family(biases=_LLAMA_BIAS),
     "granite": _Family(biases=_LLAMA_BIAS),
     "mistral": _Family({"num_key_value_heads": 8, "sliding_window": 4096}, biases=_NO_BIAS),
+    "ministral3": _Family({"num_key_value_heads": 8, "head_dim": 128}, biases=_NO_BIAS),
     "smollm3": _Family(
         {"num_key_value_heads": 4, "tie_word_embeddings": True, "use_sliding_window": False},
-        lambda config, layer: (layer + 1) % config.size("no_rope_layer_interval", default=4) == 0,
+        lambda config, layer: not _has_rotary_positions(config, layer),
         _LLAMA_BIAS,
     ),
     "phi3": _Family(biases=_NO_BIAS),
@@ -206,8 +240,13 @@ _FAMILIES = {
         norms=4,
         head_norms="one",
     ),
-    "gpt2": _Family({"tie_word_embeddings": True, "attention_bias": True}, is_gpt=True),
-    "gpt_neox": _Family({"attention_bias": True}, is_gpt=True),
+    "gpt2": _Family(_GPT | {"tie_word_embeddings": True}, biases=_LLAMA_BIAS, is_gpt=True),
+    "gpt_neox": _Family(_GPT, biases=_LLAMA_BIAS, is_gpt=True),
+    "falcon": _Family(
+        {"tie_word_embeddings": True, "multi_query": True, "parallel_attn": True, "max_position_embeddings": 2048},
+        biases=("bias", "bias", "bias"),
+        is_gpt=True,
+    ),
     "mixtral": _Family({"num_key_value_heads": 8}, biases=_NO_BIAS, routes=_every_layer),
     "olmoe": _Family(head_norms="all", routes=_every_layer),
     "qwen2_moe": _Family(
@@ -222,6 +261,11 @@ _FAMILIES = {
         _but_every_second,
         routes=_every_layer,
     ),
+    "llama4_text": _Family(
+        {"num_key_value_heads": 8, "head_dim": 128, "attention_chunk_size": 8192, "num_experts_per_tok": 1},
+        _has_rotary_positions,
+        routes=_llama4_routes,
+    ),
     "glm4_moe": _Family(
         {"num_key_value_heads": 8, "n_shared_experts": 1}, biases=("attention_bias", "", ""), routes=_after_dense_layers
     ),
@@ -230,8 +274,17 @@ _FAMILIES = {
     ),
     "deepseek_v3": _Family({"q_lora_rank": 1536, "n_shared_experts": 1}, routes=_after_dense_layers, is_latent=True),
 }
-# gemma3 is gemma3_text with a vision tower.
-COUNTED_FAMILIES = tuple(sorted([*_FAMILIES, "gemma3"]))
+# Of a multimodal model a run loads only the text model. This is its family, unless its config names another.
+_WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "llama4": "llama4_text",
+    "qwen2_vl": "qwen2",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+}
+COUNTED_FAMILIES = tuple(sorted([*_FAMILIES, *_WRAPPERS]))
 _GPT2_NAMES = {
     "n_embd": "hidden_size",
     "n_layer": "num_hidden_layers",
@@ -240,22 +293,24 @@ _GPT2_NAMES = {
     "n_positions": "max_position_embeddings",
 }
 # Each adds tensors, or changes what a layer attends to.
-_UNCOUNTED_KEYS = ("per_layer_config", "add_cross_attention", "attention_chunk_size", "use_bidirectional_attention")
+_UNCOUNTED_KEYS = ("per_layer_config", "add_cross_attention", "use_bidirectional_attention")
 
 
 def count_architecture(saved: dict[str, Any]) -> Architecture:
     """Raises Unsupported, with what stands in the way."""
     name = saved.get("model_type")
-    if name == "gemma3":
-        return _count_gemma3(saved)
     if not isinstance(name, str):
         raise Unsupported("its config has no model_type")
+    if name in _WRAPPERS:
+        return _count_text_model(name, saved)
     if name not in _FAMILIES:
         raise Unsupported(f"its architecture is {name:.60}, and genbench counts only {', '.join(COUNTED_FAMILIES)}")
     if key := next((each for each in _UNCOUNTED_KEYS if saved.get(each)), None):
         raise Unsupported(f"genbench does not count a {name} with {key}")
     family = _FAMILIES[name]
     config = _Config(family.defaults | saved)
+    if name == "falcon":
+        family = _fit_falcon(config, family)
     if name == "gpt2":
         config |= {ours: config[theirs] for theirs, ours in _GPT2_NAMES.items() if theirs in config}
         config["intermediate_size"] = config.size("intermediate_size", default=4 * config.size("hidden_size"))
@@ -271,34 +326,63 @@ def count_architecture(saved: dict[str, Any]) -> Architecture:
         model.context_length = reach_of_positions(name, config.get)
     except (TypeError, ValueError, OverflowError):
         raise Unsupported("its config's rope_scaling holds something other than numbers") from None
+    add_attention = _add_latent_attention if family.is_latent else _add_attention
     for layer, window in enumerate(_windows(config, family, layers)):
-        (_add_latent_attention if family.is_latent else _add_attention)(model, config, family, window)
+        add_attention(model, config, family, window)
         if family.routes and family.routes(config, layer):
             _add_experts(model, config)
-        elif family.is_gpt:
-            model.body.linear(config.size("intermediate_size"), width, True)
-            model.body.linear(width, config.size("intermediate_size"), True)
+            continue
+        inner = config.size("intermediate_size_mlp" if name == "llama4_text" else "intermediate_size")
+        if family.is_gpt:
+            model.body.linear(inner, width, config.get(family.biases[2]))
+            model.body.linear(width, inner, config.get(family.biases[2]))
         else:
-            model.body.gated_mlp(width, config.size("intermediate_size"), config.get(family.biases[2]))
+            model.body.gated_mlp(width, inner, config.get(family.biases[2]))
     model.body.plain += (layers * family.norms + 1) * width * (2 if family.is_gpt else 1)
     if name == "gpt2":
-        model.has_position_table = True
-        model.idle.plain += config.size("max_position_embeddings") * width
+        model.positions = config.size("max_position_embeddings")
     return model
 
 
+def _count_text_model(name: str, saved: dict[str, Any]) -> Architecture:
+    # Qwen2-VL's published configs are flat.
+    text = saved.get("text_config") or (saved if "hidden_size" in saved else None)
+    if not isinstance(text, dict):
+        raise Unsupported("its config has no text_config")
+    own = text.get("model_type")
+    family = _WRAPPERS[name] if own in (None, name, f"{name}_text", *_WRAPPERS) else own
+    tied = {key: saved[key] for key in ["tie_word_embeddings"] if key in saved}
+    model = count_architecture(text | tied | {"model_type": family})
+    model.family = name
+    return model
+
+
+def _fit_falcon(config: _Config, family: _Family) -> _Family:
+    """Gives the config the usual keys."""
+    is_new = config.get("new_decoder_architecture")
+    kv_heads = config.size(*["num_kv_heads"] * bool(is_new), "num_attention_heads")
+    config["num_key_value_heads"] = 1 if config["multi_query"] and not is_new else kv_heads
+    config["intermediate_size"] = config.size("ffn_hidden_size", default=4 * config.size("hidden_size"))
+    norms = config.size("num_ln_in_parallel_attn", default=2 if is_new else 1)
+    return family._replace(norms=2 if norms == 2 or not config["parallel_attn"] else 1)
+
+
 def _windows(config: _Config, family: _Family, layers: int) -> list[int | None]:
-    has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
-    window = config.size("sliding_window") if has_window else None
+    key, local = ("attention_chunk_size", "chunked") if _is_chunked(config) else ("sliding_window", "sliding")
+    window = config.size(key) if config.get(key) and config.get("use_sliding_window", True) else None
     kinds = config.get("layer_types")
     if kinds is None:
         return [window if window and family.slides(config, layer) else None for layer in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise Unsupported("its config's layer_types does not name each layer")
     for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
+        if kind not in ("full_attention", f"{local}_attention"):
             raise Unsupported(f"genbench does not count layers of the type {kind!r:.60}")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [None if kind == "full_attention" else window for kind in kinds]
+
+
+def _is_chunked(config: _Config) -> bool:
+    return bool(config.get("attention_chunk_size"))
 
 
 def _add_attention(model: Architecture, config: _Config, family: _Family, window: int | None) -> None:
@@ -312,7 +396,7 @@ def _add_attention(model: Architecture, config: _Config, family: _Family, window
     body.plain += {"": 0, "one": 2 * head, "all": queries + keys}[norms]
     # An attention sink for each head.
     body.plain += heads if model.family == "gpt_oss" else 0
-    model.attention.append(AttentionLayer(2 * keys, 4 * queries, window))
+    model.attention.append(AttentionLayer(2 * keys, 4 * queries, window, bool(window) and _is_chunked(config)))
 
 
 def _add_latent_attention(model: Architecture, config: _Config, family: _Family, window: int | None) -> None:
@@ -332,42 +416,24 @@ def _add_latent_attention(model: Architecture, config: _Config, family: _Family,
 
 
 def _add_experts(model: Architecture, config: _Config) -> None:
-    """transformers 5 stacks them in tensors that are no linear layers, so --quantize leaves them."""
     width, experts = model.width, config.size("n_routed_experts", "num_local_experts", "num_experts")
     if (chosen := config.size("num_experts_per_tok")) > experts:
         raise Unsupported(f"its config routes each token to {chosen} of {experts} experts")
-    is_wide = model.family in ("mixtral", "olmoe", "gpt_oss")
+    is_wide = model.family in ("mixtral", "olmoe", "gpt_oss", "llama4_text")
     inner = config.size("intermediate_size" if is_wide else "moe_intermediate_size")
-    matrices = 3 * width * inner
-    router_bias, biases = (experts, 2 * inner + width) if model.family == "gpt_oss" else (0, 0)
-    model.routed_multiply_adds += experts * width + chosen * matrices
-    model.body.plain += experts * width + router_bias + chosen * (matrices + biases)
-    model.idle.plain += (experts - chosen) * (matrices + biases)
+    has_bias = model.family == "gpt_oss"
+    # No quantization takes a router, nor the gate of Qwen2's shared expert.
+    router = (experts + (model.family == "qwen2_moe")) * width
+    model.body.plain += router + (experts if has_bias else 0)
+    model.experts.append(_Experts(experts, chosen, _Tensors().gated_mlp(width, inner, has_bias), router))
     if model.family == "qwen2_moe":
         model.body.gated_mlp(width, config.size("shared_expert_intermediate_size"))
-        model.body.linear(1, width)
+    elif model.family == "llama4_text":
+        model.body.gated_mlp(width, inner)
     elif "n_shared_experts" in _FAMILIES[model.family].defaults:
         shared = config.size("n_shared_experts", least=0, default=0)
-        model.body.gated_mlp(width, shared * inner, model.family == "deepseek_v2" and config.get("mlp_bias"))
-
-
-def _count_gemma3(saved: dict[str, Any]) -> Architecture:
-    """A run loads its SigLIP tower too, and text never passes through that."""
-    text, vision = saved.get("text_config"), saved.get("vision_config")
-    if not (isinstance(text, dict) and isinstance(vision, dict)) or vision.get("vision_use_head", True):
-        raise Unsupported("genbench counts a gemma3 only with a text_config, and a vision_config that has no head")
-    tied = {"tie_word_embeddings": saved.get("tie_word_embeddings", True)}
-    model, config = count_architecture(text | tied | {"model_type": "gemma3_text"}), _Config(vision)
-    width, inner, patch = map(config.size, ("hidden_size", "intermediate_size", "patch_size"))
-    if (layers := config.size("num_hidden_layers")) > MAX_LAYERS:
-        raise Unsupported(f"its vision tower has {layers:,} layers, and the limit is {MAX_LAYERS:,}")
-    for outputs, inputs in [*[(width, width)] * 4, (inner, width), (width, inner)] * layers:
-        model.idle.linear(outputs, inputs, True)
-    patches = config.size("num_channels", default=3) * patch**2 + 1 + (config.size("image_size") // patch) ** 2
-    norms, projector = 2 * (2 * layers + 1), 1 + model.width
-    model.idle.plain += width * (patches + norms + projector)
-    model.family = "gemma3"
-    return model
+        bias = model.family == "deepseek_v2" and config.get("mlp_bias")
+        model.body.gated_mlp(width, shared * inner, bias)
 
 
 def reach_of_positions(family: str, setting: Callable[[str], Any]) -> int | None:

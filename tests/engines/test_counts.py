@@ -62,6 +62,6 @@ def test_a_config_counts_as_its_model_does(family):
 
 
 def test_what_cannot_be_counted_is_null_with_the_reason(tmp_path):
-    assert "routing" in count_traffic(build("mixtral"))
+    assert "experts" in count_traffic(build("jetmoe", num_local_experts=4, kv_channels=16))
     (case,) = run_cases(model=save_checkpoint(tmp_path, "mamba"), engine="generate", new_tokens=2)
     assert case.status == "ok" and "state" in case.metrics["decode_bytes_per_s"].reason

@@ -64,7 +64,7 @@ def test_weights_and_cache_are_those_of_a_run(checkpoint, kind):
 
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
-@pytest.mark.parametrize("name", [*KINDS.values(), "gpt2", "gemma3", "qwen2_moe"])
+@pytest.mark.parametrize("name", [*KINDS.values(), "gpt2", "falcon", "gpt_oss", "llama4_text", "qwen2_moe"])
 def test_each_quantization_loads_the_bytes_that_were_estimated(checkpoint, name, quantization, monkeypatch):
     if IS_OLD and quantization != "none" and name in ("mixtral", "deepseek_v3", "qwen2_moe"):
         pytest.skip("transformers 4 keeps experts as linear layers, which are then quantized too")

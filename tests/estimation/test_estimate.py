@@ -158,7 +158,7 @@ def flag(entry, name):
     return words[words.index(name) + 1]
 
 
-@pytest.mark.parametrize("quantize", ["none", "fp8", "int8"])
+@pytest.mark.parametrize("quantize", ["none", "fp8", "bnb-int8"])
 def test_fit_and_bounds_are_a_servers_with_or_without_weights(tmp_path, quantize):
     alone, whole = (save_config(tmp_path / str(has), MIXTRAL, with_weights=has) for has in (False, True))
     found = rows(alone, quantize=quantize)

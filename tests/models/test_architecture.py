@@ -4,27 +4,29 @@ from copy import deepcopy
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from genbench.core.base import digest
 from genbench.core.counts import AttentionLayer
 from genbench.core.errors import Unsupported
 from genbench.core.shapes import parse_shape
 from genbench.engines.cache import CacheLayout
 from genbench.engines.counts import count_traffic
 from genbench.models.architecture import COUNTED_FAMILIES, Storage, count_architecture
-from support.architectures import DEEPSEEK_V3, MIXTRAL, PUBLISHED, TINY
+from support.architectures import DEEPSEEK_V3, MIXTRAL, PUBLISHED, TINY, WRAPPERS
 
 FLOAT32 = Storage("float32")
 
 
 def build(config, **options):
+    if config["model_type"] not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks it")
     config = AutoConfig.for_model(**deepcopy(config))
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager", **options).eval()
 
 
 def test_every_family_has_a_tiny_model():
-    assert {config["model_type"] for config in TINY.values()} == set(COUNTED_FAMILIES)
+    assert {config["model_type"] for config in (TINY | WRAPPERS).values()} == set(COUNTED_FAMILIES)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -34,22 +36,10 @@ def test_the_parameters_the_cache_and_the_traffic_are_those_of_the_real_model(na
     with torch.no_grad():
         layout = CacheLayout.of(model(input_ids=torch.ones(1, 3, dtype=torch.long), use_cache=True))
     assert [layer.window for layer in counted.attention] == layout.windows
-    # Earlier releases of transformers cache each head's keys and values, and not the latent.
-    if "deepseek" not in name or layout.samples[0].shape[1] == 1:
+    # Earlier releases of transformers cache each head's keys and values, and not the latent. All do for Falcon.
+    if ("deepseek" not in name or layout.samples[0].shape[1] == 1) and name != "falcon grouped":
         assert counted.kv_bytes_per_token("float32") == layout.bytes_per_token()
-    if not counted.has_experts:
-        assert counted.traffic(FLOAT32) == count_traffic(model)
-
-
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "deepseek_v3"])
-def test_a_mixture_of_experts_does_the_arithmetic_that_torch_counts(name):
-    model, traffic, prompt = build(TINY[name]), count_architecture(TINY[name]).traffic(FLOAT32), 16
-    if hasattr(model, "set_experts_implementation"):
-        model.set_experts_implementation("eager")
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(input_ids=torch.arange(prompt)[None], logits_to_keep=1)
-    masked = sum(layer.flops_per_pair for layer in traffic.layers) * prompt * (prompt - 1) // 2
-    assert traffic.prefill_flops(prompt) == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
+    assert counted.traffic(FLOAT32) == count_traffic(model)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -75,7 +65,7 @@ def test_deepseek_caches_its_published_70_kb_a_token():
     assert count_architecture(DEEPSEEK_V3).kv_bytes_per_token("bfloat16") == 70_272
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if " " not in name and name != "gemma3"])
+@pytest.mark.parametrize("name", [name for name in TINY if " " not in name])
 def test_what_a_config_leaves_out_is_refused_or_takes_transformers_default(name):
     for key in TINY[name].keys() - {"model_type", "pad_token_id", "bos_token_id", "eos_token_id"}:
         config = {other: value for other, value in TINY[name].items() if other != key}
@@ -93,10 +83,10 @@ def test_what_a_config_leaves_out_is_refused_or_takes_transformers_default(name)
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"model_type": "jamba"}, "jamba"),
-        ({"model_type": "llama4"}, "llama4"),
+        ({"model_type": "llava"}, "llava"),
         ({"model_type": "t5"}, "t5"),
         ({"model_type": ["llama"]}, "no model_type"),
-        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "gemma3", "text_config": [1]}, "text_config"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"add_cross_attention": True}, "add_cross_attention"),
@@ -120,3 +110,24 @@ def test_the_positions_seen_are_their_plain_sum(window):
     for first, last in ((1, 1), (1, 12), (4, 9), (7, 30), (9, 8)):
         seen = sum(min(count, window or count) for count in range(first, last + 1))
         assert AttentionLayer(1, 1, window).positions_seen(first, last) == seen
+        within_chunks = sum((count - 1) % (window or count) + 1 for count in range(first, last + 1))
+        assert AttentionLayer(1, 1, window, is_chunked=True).positions_seen(first, last) == within_chunks
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters", "active", "identity"),
+    [
+        ("qwen3-30b-a3b", 30_532_122_624, 3.04e9, "fdabe6862ded"),
+        ("gpt-oss-20b", 20_914_757_184, 3.61e9, "6f2310715493"),
+    ],
+)
+def test_the_routed_shapes_are_the_published_models(shape, parameters, active, identity):
+    """Qwen's 3.3 billion active parameters include the embedding's 0.3, and OpenAI's 3.6 do not."""
+    config = parse_shape(shape).config()
+    counted = count_architecture(config)
+    assert counted.parameters == parameters and digest(config).endswith(identity)
+    assert counted.traffic(FLOAT32).weight_bytes / 4 == pytest.approx(active, rel=2e-3)
+    with torch.device("meta"):
+        model = build(config | {"num_hidden_layers": 2})
+    two = count_architecture(config | {"num_hidden_layers": 2})
+    assert two.parameters == sum(each.numel() for each in model.parameters())

@@ -24,6 +24,7 @@ _LATENT = {
     "num_key_value_heads": 4,
 }
 _SLIDES = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}
+_FALCON = {"num_key_value_heads": None, "intermediate_size": None}
 _VISION = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION |= {"image_size": 32, "patch_size": 8, "vision_use_head": False}
 
@@ -45,6 +46,12 @@ _TINY = {
     "gemma2": {"sliding_window": 8, "head_dim": 32},
     "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 3},
     "gpt_neox": {"num_key_value_heads": None},
+    "ministral3": {},
+    "falcon": _FALCON,
+    "falcon grouped": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "ffn_hidden_size": 192},
+    "falcon serial": _FALCON | {"multi_query": False, "parallel_attn": False, "bias": True},
+    "llama4_text": {"num_local_experts": 4, "interleave_moe_layer_step": 2, "attention_chunk_size": 8}
+    | {"intermediate_size_mlp": 256, "head_dim": 32},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 128, "mlp_only_layers": [0]},
@@ -60,8 +67,17 @@ TINY = {
     for name, own in _TINY.items()
 }
 TINY["gpt2"] = {"model_type": "gpt2", "vocab_size": 512, "n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 64}
-TINY["gemma3"] = {"model_type": "gemma3", "text_config": TINY["gemma3_text"], "vision_config": _VISION}
-TINY["gemma3"]["mm_tokens_per_image"] = 4
+
+# Multimodal models, by the family of their text models.
+_WRAPPED = {"gemma3": "gemma3_text", "mistral3": "mistral", "llama4": "llama4_text"}
+_WRAPPED |= {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
+WRAPPERS = {
+    name: {"model_type": name, "text_config": TINY[text] | ({"model_type": f"{name}_text"} if "_vl" in name else {})}
+    for name, text in _WRAPPED.items()
+}
+WRAPPERS["gemma3"] |= {"vision_config": _VISION, "mm_tokens_per_image": 4}
+WRAPPERS["qwen2_5_vl flat"] = TINY["qwen2"] | {"model_type": "qwen2_5_vl", "tie_word_embeddings": True}
+WRAPPERS["mistral3 tied"] = WRAPPERS["mistral3"] | {"tie_word_embeddings": True}
 
 
 def _sized(family, layers, width, heads, kv_heads, inner, vocabulary, **rest):
@@ -89,7 +105,7 @@ _GEMMA_3_4B = {
     "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
     | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
 }
-# Each with the parameters that its checkpoint is known to have.
+# Each with the parameters that its checkpoint is known to have, less a vision tower.
 PUBLISHED = {
     "Mistral-7B-v0.1": (MISTRAL, 7_241_732_096),
     "Mixtral-8x7B": (MIXTRAL, 46_702_792_704),
@@ -100,7 +116,7 @@ PUBLISHED = {
         6_919_161_856,
     ),
     "gemma-2-2b": (_sized("gemma2", 26, 2304, 8, 4, 9216, 256_000), 2_614_341_888),
-    "gemma-3-4b": (_GEMMA_3_4B, 4_300_079_472),
+    "gemma-3-4b": (_GEMMA_3_4B, 3_880_263_168),
     "DeepSeek-V2-Lite": (
         _sized("deepseek_v2", 27, 2048, 16, 16, 10_944, 102_400, **_deepseek(64, 6, 2, 1408, 1, None)),
         15_706_484_224,
