@@ -165,7 +165,7 @@ def test_fit_and_bounds_are_a_servers_with_or_without_weights(tmp_path, quantize
     assert found == rows(whole, quantize=quantize) and found["p5.48xlarge"]["ruled_out"] is None
     (entry,) = shortlisted(alone, quantize=quantize, instance_type="p5.48xlarge")
     assert entry["command"] is None and "a folder that has the weights" in entry["cautions"][-1]
-    assert ("--quantize but none and fp8" in entry["cautions"][-1]) == (quantize == "int8")
+    assert ("--quantize but none and fp8" in entry["cautions"][-1]) == (quantize == "bnb-int8")
     text = invoke(f"estimate --model {alone} --quantize {quantize} --instance-type p5.48xlarge").stdout
     assert "cannot measure this" in text and "genbench compare" not in text
 
