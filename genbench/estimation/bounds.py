@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from genbench.estimation.configs import Model
 from genbench.estimation.machines import Machine
-from genbench.models.architecture import SHARDED_FAMILIES, Storage
+from genbench.models.architecture import Storage
 from genbench.models.info import QUANTIZATIONS, Library, library_of
 from genbench.targets.spec import heads_of
 
@@ -75,7 +75,7 @@ def why_unable(machine: Machine, model: Model, storage: Storage, length: int, *,
 def shard_counts(machine: Machine, model: Model, quantization: str, *, is_served: bool) -> list[int]:
     """A server shards any architecture, and genbench's own engines only some."""
     is_own = machine.spec.rank_per_device and not is_served
-    is_sharded = model.architecture.family in SHARDED_FAMILIES and library_of(quantization) is not Library.BITSANDBYTES
+    is_sharded = model.architecture.is_sharded and library_of(quantization) is not Library.BITSANDBYTES
     if is_own and not is_sharded:
         return [1]
     return machine.spec.shard_counts(model.architecture.config, machine.processor, machine.devices)

@@ -108,6 +108,10 @@ class Architecture:
     # With values for bytes.
     attention: list[AttentionLayer] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # A wrapper's name may replace the family later.
+        self.is_sharded = self.family in SHARDED_FAMILIES
+
     @property
     def parameters(self) -> int:
         tables = (self.vocabulary * (1 if self.is_tied else 2) + self.positions) * self.width
@@ -351,9 +355,12 @@ def _count_text_model(name: str, saved: dict[str, Any]) -> Architecture:
         raise Unsupported("its config has no text_config")
     own = text.get("model_type")
     family = _WRAPPERS[name] if own in (None, name, f"{name}_text", *_WRAPPERS) else own
-    tied = {key: saved[key] for key in ["tie_word_embeddings"] if key in saved}
+    # Where the two disagree only the weights can tell, and a tied head is the smaller.
+    key = "tie_word_embeddings"
+    stated = [each[key] for each in (saved, text) if key in each] or [True] * (name == "qwen3_vl_moe")
+    tied = {key: any(stated)} if stated else {}
     model = count_architecture(text | tied | {"model_type": family})
-    model.family = name
+    model.family = model.config["model_type"] = name
     return model
 
 

@@ -14,7 +14,7 @@ from genbench.core.observed import WarningCode
 from genbench.core.plan import MAX_PROMPT_IDS
 from genbench.engines import engine_class
 from genbench.engines.base import Engine, Mark
-from genbench.engines.counts import Traffic
+from genbench.engines.counts import Traffic, count_case
 from genbench.models.info import CaseConfig
 from genbench.models.loader import LoadedModel
 from genbench.targets.base import Target
@@ -76,8 +76,7 @@ class DecoderBenchmark(Benchmark):
 
     def _outcome(self, quality: Quality, output: TokenRows) -> Outcome:
         """With the observations and warnings of the model and the engine."""
-        traffic, (rows, length) = self._traffic, self._ids.shape
-        counts = {"uncounted": traffic} if isinstance(traffic, str) else traffic.of(rows, length, self._steps)
+        counts = count_case(self._traffic, self._engine.model, self._ids, output, self._steps)
         warnings = [*self._model.warnings, *self._engine.warnings()]
         if self._engine.reads_codes():
             warnings = [each for each in warnings if each.code != WarningCode.RESTORED_WEIGHTS]

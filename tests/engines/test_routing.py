@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from genbench.engines import routing
 from genbench.engines.counts import count_case, count_traffic, count_traffic_of_config
 from support.architectures import TINY
+from support.running import run_cases
+from support.tiny import make_tokenizer
 
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "llama4_text"]
 ROWS, PROMPT, NEW = 3, 7, 5
@@ -113,3 +115,14 @@ def test_where_the_routing_is_out_of_sight_only_what_is_certain_is_counted(name)
 def test_an_output_that_cannot_be_fed_back_leaves_the_bytes_unknown():
     model = build("mixtral")
     assert "no token" in count_case(count_traffic(model), model, prompts(), [[512, 4]] * ROWS, 2)["uncounted"]
+
+
+def test_a_run_has_shares_and_says_how_many_experts_it_read(tmp_path):
+    build("deepseek_v3").save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    lone, batch = run_cases(model=tmp_path, engine="eager", batch_size="1,4", new_tokens=4)
+    assert lone.observations.step_experts == 2 < batch.observations.step_experts <= 8
+    # Each of 3 layers reads that many more experts, and each row an entry of the table.
+    further = 3 * (batch.observations.step_experts - 2) * 4 * 3 * 128 * 64 + 3 * 4 * 128
+    assert batch.observed["step_weight_bytes"] - lone.observed["step_weight_bytes"] == pytest.approx(further, rel=1e-3)
+    assert batch.metrics["decode_bytes_per_s"].value > 0 and batch.metrics["prefill_flops_per_s"].value > 0

@@ -9,11 +9,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from genbench.core.base import digest
 from genbench.core.counts import AttentionLayer
 from genbench.core.errors import Unsupported
+from genbench.core.plan import ModelRef
 from genbench.core.shapes import parse_shape
 from genbench.engines.cache import CacheLayout
 from genbench.engines.counts import count_traffic
 from genbench.models.architecture import COUNTED_FAMILIES, Storage, count_architecture
-from support.architectures import DEEPSEEK_V3, MIXTRAL, PUBLISHED, TINY, WRAPPERS
+from genbench.models.checkpoint import folder_source
+from genbench.models.inspection import load_config
+from support.architectures import DEEPSEEK_V3, MIXTRAL, PUBLISHED, TINY, WRAPPERS, save_config
 
 FLOAT32 = Storage("float32")
 
@@ -39,6 +42,16 @@ def test_the_parameters_the_cache_and_the_traffic_are_those_of_the_real_model(na
     # Earlier releases of transformers cache each head's keys and values, and not the latent. All do for Falcon.
     if ("deepseek" not in name or layout.samples[0].shape[1] == 1) and name != "falcon grouped":
         assert counted.kv_bytes_per_token("float32") == layout.bytes_per_token()
+    assert counted.traffic(FLOAT32) == count_traffic(model)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_multimodal_model_counts_as_the_text_model_that_a_run_builds(name, tmp_path):
+    ref = ModelRef(kind="folder", name=name, path=str(tmp_path), random_weights=True)
+    config = load_config(folder_source(ref, save_config(tmp_path, WRAPPERS[name])), trust_remote_code=False)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    counted = count_architecture(WRAPPERS[name])
+    assert counted.parameters == sum(each.numel() for each in model.parameters())
     assert counted.traffic(FLOAT32) == count_traffic(model)
 
 
