@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._dynamo.utils import counters
@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported, summarize
-from genbench.engines.base import AttentionWatch
+from genbench.engines.base import AttentionWatch, EngineObserved
 from genbench.engines.cache import CachedModel, Choice, KVCache, grouped_decode_attention, zeroed
 from genbench.engines.parts import GraphedStep, Parts, Step, check_replay
+from genbench.models import experts
 from genbench.models.integer import WeightOnlyLinear
 from genbench.targets.base import Target
 from genbench.targets.host import is_host_fault
@@ -92,6 +93,7 @@ class InductorBackend:
             raise Unsupported(self._failures[rows])
         cache, before = model.allocate(prompt, new_tokens), graph_counts()
         self._multiply_and_sum = target.prefers_multiply_and_sum(model.module.dtype, rows)
+        experts_kernel = self._choose_experts(rows)
         try:
             if target.replays_graphs:
                 step, elapsed_s = self._graphed_step(cache, prompt, attention)
@@ -104,6 +106,8 @@ class InductorBackend:
         parts.compilation = compilation_since(before, elapsed_s)
         weight_only = [each for each in model.module.modules() if isinstance(each, WeightOnlyLinear)]
         parts.reads_codes = all(each.reads_codes(rows) for each in weight_only)
+        if experts_kernel:
+            parts.observed |= cast(EngineObserved, {"decode_experts_kernel": experts_kernel})
         if self._multiply_and_sum:
             # Quantized layers and GPT-2's Conv1D keep their library's matmul.
             linears = sum(type(each) is torch.nn.Linear for each in model.module.modules())
@@ -115,6 +119,17 @@ class InductorBackend:
             if parts.reads_codes and any(each.splits for each in weight_only):
                 parts.observed["quantization_kernel"] = "genbench's, in Triton, for decoding"
         return parts
+
+    def _choose_experts(self, rows: int) -> str | None:
+        """For plain experts. Returns what the step will run them by, if that is not what the prefill does."""
+        module, target = self._model.module, self._model.target
+        # Without a kernel for it, torch's grouped product waits for the host, which a CUDA graph cannot.
+        gathers = self._multiply_and_sum or target.replays_graphs
+        has_kernel = module.device.type == "cuda" and torch.cuda.get_device_capability(module.device)[0] in (9, 10)
+        keeps_transformers = has_kernel and module.dtype == torch.bfloat16 and rows > 1
+        if not experts.compile_plain(module, gathers=gathers, keeps_transformers=keeps_transformers):
+            return None
+        return "multiply-and-sum over each token's experts" if gathers else "a product for each expert with a token"
 
     def _dynamic_step(self, cache: KVCache, prompt: torch.Tensor, new_tokens: int) -> tuple[Step, float]:
         """A step over the filled part of the cache, and the seconds that compiling it took."""

@@ -1,6 +1,6 @@
 """`--quantize int8` and `int4`: rounding and packing the weights, and the layers that multiply by them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -77,6 +77,15 @@ def restore(codes: torch.Tensor, scales: torch.Tensor, bits: int, dtype: torch.d
     return torch.cat(_halves(codes, scales, dtype), -1).flatten(1)
 
 
+def times_codes(row: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bits: int) -> torch.Tensor:
+    """A matrix times a row, or each of a stack times its own, as one loop for Inductor to write."""
+    if bits == 8:
+        return torch.sum(codes * row[..., None, :], -1) * scales
+    first, second = pad(row, (0, -row.shape[-1] % GROUP)).unflatten(-1, (1, -1, GROUP)).chunk(2, -1)
+    low, high = _halves(codes, scales, torch.float32)
+    return torch.sum(low * first + high * second, (-2, -1))
+
+
 def _halves(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
     """The weights of each int4 group's first half, and of its second."""
     scales, offsets = scales.to(dtype).chunk(2, -1)
@@ -113,11 +122,23 @@ class IntegerLinear(nn.Module):
         """Those rows of an int8 matrix, in float32."""
         raise NotImplementedError
 
+    def hold(self, rounded: Rounded) -> None:
+        """Take codes that were rounded elsewhere, such as a checkpoint's."""
+        self._register(each.to(self.weight.device, copy=True) for each in self._laid_out(rounded))
+
+    def _laid_out(self, rounded: Rounded) -> Sequence[torch.Tensor]:
+        return rounded
+
     def _keep(self, weight: torch.Tensor, rows: int, convert: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> None:
         """Convert it in blocks that are multiples of `rows`."""
+        if weight.is_meta:
+            return  # Its codes come later, from `hold`.
         blocks = weight.split(rows * max(1, _BLOCK // (rows * self.in_features)))
         parts = zip(*(convert(block.to(self.weight.device)) for block in blocks), strict=True)
-        self.codes, *scales = (nn.Parameter(torch.cat(each), requires_grad=False) for each in parts)
+        self._register(map(torch.cat, parts))
+
+    def _register(self, parts: Iterable[torch.Tensor]) -> None:
+        self.codes, *scales = (nn.Parameter(each, requires_grad=False) for each in parts)
         self.scales = scales[0] if scales else None
 
 
@@ -153,7 +174,9 @@ class DynamicLinear(IntegerLinear):
         return rows[..., : self.in_features] * self.scales[ids, None]
 
     def _tiled(self, columns: slice, block: torch.Tensor) -> Sequence[torch.Tensor]:
-        rounded = round_columns(block, self.bits, columns)
+        return self._laid_out(round_columns(block, self.bits, columns))
+
+    def _laid_out(self, rounded: Rounded) -> Sequence[torch.Tensor]:
         return tile_int8(rounded, self._tile) if self.bits == 8 else [tile_int4(rounded, self._tile)]
 
 
@@ -193,19 +216,12 @@ class WeightOnlyLinear(IntegerLinear):
         if self.splits:
             out = torch.ops.genbench.weight_only_matmul(rows, self.codes, self.scales, self.bits, self.splits).sum(0)
         else:
-            out = self._times(rows[0].float())
+            out = times_codes(rows[0].float(), self.codes, self.scales, self.bits)
         out = out.view(*x.shape[:-1], -1)
         return (out if self.bias is None else out + self.bias).to(x.dtype)
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         return self.codes[ids] * self.scales[ids, None]
-
-    def _times(self, row: torch.Tensor) -> torch.Tensor:
-        if self.bits == 8:
-            return (self.codes * row).sum(-1) * self.scales
-        first, second = pad(row, (0, -len(row) % GROUP)).view(-1, GROUP).chunk(2, -1)
-        low, high = _halves(self.codes, self.scales, torch.float32)
-        return (low * first + high * second).sum((1, 2))
 
 
 class TiedEmbedding(nn.Embedding):

@@ -1,7 +1,9 @@
 """The quantizer that every format extends, the layers that it takes, and genbench's own formats."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -13,9 +15,10 @@ from genbench.core.errors import Unsupported, summarize
 from genbench.core.observed import Observed, WarningCode
 from genbench.kernels.cpu import linear_library
 from genbench.kernels.gpu_fp8 import restore_fp8, round_to_fp8
-from genbench.models import fp8, integer
+from genbench.models import experts, fp8, integer
+from genbench.models.grouped import GroupedLinear
 from genbench.models.info import FORMATS, HEAD_QUANTIZATION, QUANTIZATIONS
-from genbench.models.integer import ALL, RESTORED_WEIGHTS, DynamicLinear, IntegerLinear, TiedEmbedding
+from genbench.models.integer import ALL, RESTORED_WEIGHTS, IntegerLinear, TiedEmbedding
 from genbench.targets.base import Target
 
 # Rounding for the reference takes several float32 copies of this many values, at a time.
@@ -26,13 +29,30 @@ Restore = Callable[[], torch.Tensor]
 
 
 def quantizable_layers(model: Any) -> dict[str, Any]:
-    """The linear layers but the output head, which bitsandbytes leaves as it is."""
-    head = model.get_output_embeddings()
+    """The linear layers but the output head, which bitsandbytes leaves as it is, and a mixture's routers."""
+    head, routers = model.get_output_embeddings(), experts.routers(model)
     return {
         name: module
         for name, module in model.named_modules()
-        if (type(module) is nn.Linear or isinstance(module, Conv1D)) and module is not head
+        if _only_multiplies(module) and module is not head and name not in routers
     }
+
+
+def _only_multiplies(layer: nn.Module) -> bool:
+    """Other subclasses of nn.Linear compute something more."""
+    if isinstance(layer, nn.Linear):
+        return type(layer).__name__ in ("Linear", "FalconLinear")
+    return isinstance(layer, Conv1D)
+
+
+def quantizable_experts(model: Any, quantization: str) -> dict[str, nn.Parameter]:
+    """The packed weights of experts that this quantization takes."""
+    return experts.packed_weights(model) if quantization in ("int8", "int4") else {}
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether it holds its matrices as inputs by outputs."""
+    return isinstance(layer, Conv1D) or experts.is_transposed(layer)
 
 
 def keeps_tied_table(model: Any) -> bool:
@@ -65,7 +85,8 @@ def quantized_weights(model: Any, quantization: str) -> dict[str, str]:
     kinds = dict.fromkeys(quantizable_layers(model), quantization)
     if head := FORMATS[quantization].head:
         kinds |= dict.fromkeys(head_layers(model), head)
-    return {f"{name}.weight": kind for name, kind in kinds.items()}
+    packed = dict.fromkeys(quantizable_experts(model, quantization), quantization)
+    return {f"{name}.weight": kind for name, kind in kinds.items()} | packed
 
 
 class Quantizer:
@@ -82,6 +103,10 @@ class Quantizer:
     def load_options(self, config: Any) -> dict[str, Any]:
         """Those of from_pretrained. It may edit the config."""
         return {"dtype": self.dtype, "device_map": {"": self.target.device}}
+
+    def loading(self) -> AbstractContextManager[object]:
+        """Around whatever gives a model its weights."""
+        return nullcontext()
 
     def finish_checkpoint(self, model: Any, skeleton: Callable[[], Any]) -> None:
         """After from_pretrained."""
@@ -111,6 +136,9 @@ class Quantizer:
     def quantize_layer(self, layer: Any, weight: torch.Tensor) -> nn.Module:
         """What `layer` becomes, had it held `weight`."""
         raise NotImplementedError
+
+    def quantize_experts(self, model: Any) -> None:
+        """Once it has all its weights."""
 
     def quantize_head(self, model: Any) -> None:
         """Once the other layers are done."""
@@ -143,6 +171,7 @@ class OwnQuantizer(Quantizer):
         for name in list(quantizable_layers(model)):
             layer = model.get_submodule(name)
             model.set_submodule(name, self.quantize_layer(layer, layer.weight.data))
+        self.quantize_experts(model)
         self.move_to_device(model, skeleton)
 
     def quantize_layer(self, layer: Any, weight: torch.Tensor) -> nn.Module:
@@ -166,6 +195,12 @@ class OwnQuantizer(Quantizer):
 class IntegerQuantizer(OwnQuantizer):
     """genbench's own int8 and int4."""
 
+    def __init__(self, name: str, dtype: torch.dtype, target: Target) -> None:
+        super().__init__(name, dtype, target)
+        # By the empty parameter that holds their place.
+        self._rounded_experts: dict[nn.Parameter, GroupedLinear] = {}
+        self._rounding = Lock()
+
     def build_kernel(self) -> None:
         if instructions := self.target.kernel_instructions():
             linear_library(instructions.name, self.dtype)
@@ -176,6 +211,26 @@ class IntegerQuantizer(OwnQuantizer):
     def shard_layer(self, layer: nn.Linear, weight: torch.Tensor, columns: slice) -> IntegerLinear:
         bits = QUANTIZATIONS[self.name].bits
         return integer.integer_layer(weight, layer.bias, bits, self.dtype, self.target, columns)
+
+    def loading(self) -> AbstractContextManager[object]:
+        def round_now(module: nn.Module, weight: nn.Parameter) -> None:
+            self._rounded_experts[weight] = self._grouped(module, weight)
+            weight.data = weight.new_empty(0, 0, 0)
+
+        return experts.on_arrival(round_now)
+
+    def quantize_experts(self, model: Any) -> None:
+        for name, weight in experts.packed_weights(model).items():
+            path, _, attribute = name.rpartition(".")
+            module = model.get_submodule(path)
+            delattr(module, attribute)
+            module.add_module(attribute, self._rounded_experts.pop(weight, None) or self._grouped(module, weight))
+        experts.run_quantized(model)
+
+    def _grouped(self, module: nn.Module, weight: nn.Parameter) -> GroupedLinear:
+        matrices = weight.data.mT if is_transposed(module) else weight.data
+        with self._rounding:
+            return GroupedLinear(matrices, QUANTIZATIONS[self.name].bits, self.dtype, self.target)
 
     def quantize_head(self, model: Any) -> None:
         if not (layers := head_layers(model)):
@@ -190,23 +245,24 @@ class IntegerQuantizer(OwnQuantizer):
     def observe(self, model: Any) -> tuple[Observed, list[Notice]]:
         layers = [each for each in model.modules() if isinstance(each, IntegerLinear)]
         self._check_runs(model, layers)
-        own = isinstance(layers[0], DynamicLinear)
+        own = self.target.kernel_instructions()
         observed: Observed = {
             "layers_quantized": len(layers),
-            "quantization_kernel": f"genbench's, for {layers[0].instructions}" if own else "torch's operators",
+            "quantization_kernel": f"genbench's, for {own.name}" if own else "torch's operators",
             "head_quantization": HEAD_QUANTIZATION if model.get_output_embeddings() in layers else "none",
         }
-        return observed, _coverage_warnings(model, layers) + ([] if own else [RESTORED_WEIGHTS])
+        return observed, coverage_warnings(model) + ([] if own else [RESTORED_WEIGHTS])
 
     def compress(self, weight: torch.Tensor) -> Restore:
         bits, shape, device = QUANTIZATIONS[self.name].bits, weight.shape, weight.device
-        rows = max(1, ROUNDING_BLOCK // shape[1])
-        blocks = [integer.ROUNDERS[bits](block) for block in weight.split(rows)]
+        rows = max(1, ROUNDING_BLOCK // shape[-1])
+        # Each output is rounded on its own, so packed experts pass for one tall matrix.
+        blocks = [integer.ROUNDERS[bits](block) for block in weight.flatten(0, -2).split(rows)]
 
         def restore() -> torch.Tensor:
             whole = torch.empty(shape, dtype=torch.float32, device=device)
-            for part, block in zip(whole.split(rows), blocks, strict=True):
-                part.copy_(integer.restore(*block, bits)[:, : shape[1]])
+            for part, block in zip(whole.flatten(0, -2).split(rows), blocks, strict=True):
+                part.copy_(integer.restore(*block, bits)[:, : shape[-1]])
             return whole
 
         return restore
@@ -226,21 +282,32 @@ class Fp8Quantizer(OwnQuantizer):
             "quantization_kernel": fp8.KERNEL,
             "head_quantization": "none",
         }
-        return observed, _coverage_warnings(model, layers)
+        return observed, coverage_warnings(model)
 
     def compress(self, weight: torch.Tensor) -> Restore:
         return partial(restore_fp8, *round_to_fp8(weight))
 
 
-def _coverage_warnings(model: Any, layers: list[IntegerLinear]) -> list[Notice]:
-    # A head that is left plain is a linear layer all the same, and `head_quantization` tells of it.
-    kinds = IntegerLinear | nn.Embedding
-    others = [each for each in model.modules() if not isinstance(each, kinds) and type(each) is not nn.Linear]
-    left = sum(each.numel() for module in others for each in module.parameters(recurse=False))
-    if (share := left / (left + sum(each.in_features * each.out_features for each in layers))) < 0.1:
+def coverage_warnings(model: Any) -> list[Notice]:
+    """Where much of a model was left plain. A plain head does not count, since `head_quantization` tells of it."""
+    kinds = IntegerLinear | nn.Linear | Conv1D | nn.Embedding
+    layers: list[Any] = [each for each in model.modules() if isinstance(each, kinds)]
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    left = sum(each.numel() for each in model.parameters() if each not in in_layers)
+    quantized = sum(
+        each.in_features * each.out_features * getattr(each, "num_experts", 1)
+        for each in layers
+        if hasattr(each, "in_features") and type(each) is not nn.Linear
+    )
+    if (share := left / (left + quantized)) < 0.1:
         return []
-    message = f"{share:.0%} of the weights are in no linear layer, and were not quantized"
-    return [Notice(code=WarningCode.PARTLY_QUANTIZED, message=message, remedy="Judge its size by weights_bytes.")]
+    if experts.packed_weights(model):
+        message = f"the experts were not quantized, which leaves {share:.0%} of the weights as they were"
+        remedy = "--quantize int8 and int4 take experts too."
+    else:
+        message = f"{share:.0%} of the weights are in no linear layer, and were not quantized"
+        remedy = "Judge its size by weights_bytes."
+    return [Notice(code=WarningCode.PARTLY_QUANTIZED, message=message, remedy=remedy)]
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

@@ -1,0 +1,88 @@
+"""Grouped products: each row times the matrix of its own expert, plain or in int8 or int4."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.functional import linear
+
+from genbench.kernels.cpu import integer_linear
+from genbench.models.integer import DynamicLinear, IntegerLinear, integer_layer, restore, times_codes
+from genbench.targets.base import Target
+
+
+class GroupedLinear(IntegerLinear):
+    """A layer for each expert. Their codes and scales are stacked, as each would hold them alone."""
+
+    def __init__(self, weight: torch.Tensor, bits: int, dtype: torch.dtype, target: Target) -> None:
+        """`weight` is experts by outputs by inputs."""
+        super().__init__(weight[0].shape, None, bits, torch.empty(0, dtype=dtype, device=target.device))
+        self.num_experts, self.scales = len(weight), None
+        for expert, matrix in enumerate(weight):
+            layer = integer_layer(matrix.contiguous(), None, bits, dtype, target)
+            for name, part in layer.named_parameters():
+                if not expert:
+                    setattr(self, name, nn.Parameter(part.new_empty(len(weight), *part.shape), requires_grad=False))
+                getattr(self, name)[expert] = part
+        # None where only the weights are rounded.
+        self.instructions = layer.instructions if isinstance(layer, DynamicLinear) else None
+
+    def forward(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        compiling = torch.compiler.is_compiling()
+        if self.instructions:
+            product = _integer_operator if compiling else _integer_product
+            out: torch.Tensor = product(
+                rows, experts, self.codes, self.scales, self.out_features, self.bits, self.instructions
+            )
+            return out
+        assert self.scales is not None
+        if compiling:
+            return times_codes(rows.float(), self.codes[experts], self.scales[experts], self.bits).to(rows.dtype)
+        return _by_expert(rows, experts, self._restored_product)
+
+    def _restored_product(self, rows: torch.Tensor, expert: int) -> torch.Tensor:
+        assert self.scales is not None
+        return linear(rows, restore(self.codes[expert], self.scales[expert], self.bits, rows.dtype)[:, : rows.shape[1]])
+
+
+def plain_product(rows: torch.Tensor, experts: torch.Tensor, weight: torch.Tensor, *, gathers: bool) -> torch.Tensor:
+    """Compiled, gathering copies nothing and waits for no host, but reads an expert once for each of its rows."""
+    if not torch.compiler.is_compiling():
+        return _plain_product(rows, experts, weight)
+    out: torch.Tensor = (rows[:, None] * weight[experts]).sum(-1) if gathers else _plain_operator(rows, experts, weight)
+    return out
+
+
+def _by_expert(
+    rows: torch.Tensor, experts: torch.Tensor, multiply: Callable[[torch.Tensor, int], torch.Tensor]
+) -> torch.Tensor:
+    in_order, places = experts.sort()
+    hit, counts = in_order.unique_consecutive(return_counts=True)
+    products = torch.cat(list(map(multiply, rows[places].split(counts.tolist()), hit.tolist())))
+    return torch.empty_like(products).index_copy_(0, places, products)
+
+
+def _plain_product(rows: torch.Tensor, experts: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return _by_expert(rows, experts, lambda its_rows, expert: linear(its_rows, weight[expert]))
+
+
+def _integer_product(
+    rows: torch.Tensor,
+    experts: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor | None,
+    outputs: int,
+    bits: int,
+    instructions: str,
+) -> torch.Tensor:
+    def multiply(its_rows: torch.Tensor, expert: int) -> torch.Tensor:
+        its_scales = None if scales is None else scales[expert]
+        return integer_linear(its_rows, codes[expert], its_scales, None, outputs, bits, instructions)
+
+    return _by_expert(rows, experts, multiply)
+
+
+_plain_operator = torch.library.custom_op("genbench::grouped_linear", _plain_product, mutates_args=())
+_plain_operator.register_fake(lambda rows, experts, weight: rows.new_empty(len(rows), weight.shape[1]))
+_integer_operator = torch.library.custom_op("genbench::grouped_integer_linear", _integer_product, mutates_args=())
+_integer_operator.register_fake(lambda rows, experts, codes, scales, outputs, *_: rows.new_empty(len(rows), outputs))
