@@ -1,31 +1,29 @@
 """Grouped products: each row times the matrix of its own expert, plain or in int8 or int4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import torch
-from torch import nn
 from torch.nn.functional import linear
 
 from genbench.kernels.cpu import integer_linear
-from genbench.models.integer import DynamicLinear, IntegerLinear, integer_layer, restore, times_codes
-from genbench.targets.base import Target
+from genbench.models.integer import DynamicLinear, IntegerLinear, restore, times_codes
 
 
 class GroupedLinear(IntegerLinear):
     """A layer for each expert. Their codes and scales are stacked, as each would hold them alone."""
 
-    def __init__(self, weight: torch.Tensor, bits: int, dtype: torch.dtype, target: Target) -> None:
-        """`weight` is experts by outputs by inputs."""
-        super().__init__(weight[0].shape, None, bits, torch.empty(0, dtype=dtype, device=target.device))
-        self.num_experts, self.scales = len(weight), None
-        for expert, matrix in enumerate(weight):
-            layer = integer_layer(matrix.contiguous(), None, bits, dtype, target)
-            for name, part in layer.named_parameters():
-                if not expert:
-                    setattr(self, name, nn.Parameter(part.new_empty(len(weight), *part.shape), requires_grad=False))
-                getattr(self, name)[expert] = part
+    def __init__(self, layers: Iterator[IntegerLinear], count: int) -> None:
+        """The layers have no bias, and are let go one by one."""
+        first = next(layers)
+        super().__init__(torch.Size((first.out_features, first.in_features)), None, first.bits, first.weight)
+        self.num_experts = count
         # None where only the weights are rounded.
-        self.instructions = layer.instructions if isinstance(layer, DynamicLinear) else None
+        self.instructions = first.instructions if isinstance(first, DynamicLinear) else None
+        self._register(part.new_empty(count, *part.shape) for part in first.parameters())
+        for expert, layer in zip(range(count), chain([first], layers), strict=True):
+            for stack, part in zip(self.parameters(), layer.parameters(), strict=True):
+                stack[expert] = part
 
     def forward(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         compiling = torch.compiler.is_compiling()

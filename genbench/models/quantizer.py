@@ -229,8 +229,10 @@ class IntegerQuantizer(OwnQuantizer):
 
     def _grouped(self, module: nn.Module, weight: nn.Parameter) -> GroupedLinear:
         matrices = weight.data.mT if is_transposed(module) else weight.data
+        bits = QUANTIZATIONS[self.name].bits
+        layers = (integer.integer_layer(each.contiguous(), None, bits, self.dtype, self.target) for each in matrices)
         with self._rounding:
-            return GroupedLinear(matrices, QUANTIZATIONS[self.name].bits, self.dtype, self.target)
+            return GroupedLinear(layers, len(matrices))
 
     def quantize_head(self, model: Any) -> None:
         if not (layers := head_layers(model)):
