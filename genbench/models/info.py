@@ -32,6 +32,8 @@ class Quantization(NamedTuple):
     scale_bytes: float = 0.0
     # What the head becomes, unless it stays as it is.
     head: str | None = None
+    # Whether it takes a mixture's experts where transformers packs them.
+    experts: bool = False
 
     @property
     def bytes_per_weight(self) -> float:
@@ -46,9 +48,9 @@ QUANTIZATIONS = {
     # A float32 scale for every 64 values.
     "bnb-nf4": Quantization(Library.BITSANDBYTES, 4, 4 / 64),
     "bnb-fp4": Quantization(Library.BITSANDBYTES, 4, 4 / 64),
-    "int8": Quantization(Library.GENBENCH, 8, head=HEAD_QUANTIZATION),
+    "int8": Quantization(Library.GENBENCH, 8, head=HEAD_QUANTIZATION, experts=True),
     # A float16 scale and offset for every 32.
-    "int4": Quantization(Library.GENBENCH, 4, 4 / 32, head=HEAD_QUANTIZATION),
+    "int4": Quantization(Library.GENBENCH, 4, 4 / 32, head=HEAD_QUANTIZATION, experts=True),
     "fp8": Quantization(Library.GENBENCH, 8),
 }
 # Those, and what int8 and int4 become for llama.cpp: a float16 scale for every 32 values.
@@ -139,6 +141,8 @@ class ModelInfo(Data):
     seed: int = 0
     vocabulary: int
     quantizable_parameters: int
+    # Those of packed experts, which are no linear layers.
+    expert_parameters: int = 0
     head_parameters: int = 0
     # An int8 head then comes on top of the table that it was tied to.
     keeps_tied_table: bool = False
@@ -160,10 +164,11 @@ class ModelInfo(Data):
             return sum(file.size_bytes for file in self.source.weights)
         kind = FORMATS[quantization]
         head = self.head_parameters if kind.head else 0
-        replaced = self.quantizable_parameters + (0 if self.keeps_tied_table else head)
+        quantized = self.quantizable_parameters + (self.expert_parameters if kind.experts else 0)
+        replaced = quantized + (0 if self.keeps_tied_table else head)
         plain = (parameters - replaced) * DTYPE_BYTES[dtype]
         head_bytes = int(head * FORMATS[kind.head].bytes_per_weight) if kind.head else 0
-        return plain + head_bytes + int(self.quantizable_parameters * kind.bytes_per_weight)
+        return plain + head_bytes + int(quantized * kind.bytes_per_weight)
 
 
 class CaseConfig(Data):

@@ -16,11 +16,20 @@ from genbench.core.case import Notice, Scheme
 from genbench.core.errors import BadInput, Unsupported
 from genbench.core.observed import Observed
 from genbench.models.info import QUANTIZATIONS, Library, ModelInfo, library_of
-from genbench.models.quantizer import ROUNDING_BLOCK, Fp8Quantizer, IntegerQuantizer, Quantizer, Restore
+from genbench.models.quantizer import (
+    ROUNDING_BLOCK,
+    Fp8Quantizer,
+    IntegerQuantizer,
+    Quantizer,
+    Restore,
+    coverage_warnings,
+)
 from genbench.targets.base import Target
 
 # transformers' default: activations above it are multiplied in full precision.
 _INT8_OUTLIER_THRESHOLD = 6.0
+# bitsandbytes' AVX-512 kernel fails on a layer whose outputs are no multiple of this.
+_PACKED_OUTPUTS = 32
 # The values that share a scale.
 GGUF_BLOCK = 32
 
@@ -144,6 +153,11 @@ class BnbQuantizer(Quantizer):
         return quantized
 
     def repack(self, model: Any) -> None:
+        for layer in bnb_layers(model).values():
+            if self._is_int8:
+                layer.forward = partial(_by_rows, layer.forward)
+            elif layer.out_features % _PACKED_OUTPUTS:
+                layer.support_avx512bf16_for_cpu = False
         # It does so on some CPUs.
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.target.device))
 
@@ -154,7 +168,7 @@ class BnbQuantizer(Quantizer):
         observed: Observed = {"layers_quantized": len(layers), **self._kernel(layers[0])}
         if not self._is_int8:
             observed["double_quantization"] = bool(layers[0].weight.quant_state.nested)
-        return observed, []
+        return observed, coverage_warnings(model)
 
     def compress(self, weight: torch.Tensor) -> Restore:
         return partial(restore_bnb, self.quantize_layer(nn.Linear(1, 1, False, device="meta"), weight.cpu()))
@@ -189,6 +203,11 @@ def import_bitsandbytes() -> Any:
     # Its int8 layer logs a line at every call outside float16, and the writing would be timed.
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     return bitsandbytes
+
+
+def _by_rows(forward: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """bitsandbytes' int8 layer takes at most three dimensions, and latent attention gives it four."""
+    return forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1]) if x.ndim > 3 else forward(x)
 
 
 def bnb_layers(model: nn.Module) -> dict[str, Any]:

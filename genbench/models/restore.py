@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from transformers.pytorch_utils import Conv1D
 
 from genbench.core.base import grouped
 from genbench.core.errors import Unsupported
-from genbench.models import gguf_file
+from genbench.models import experts, gguf_file
 from genbench.models.info import FORMATS, Library, ModelInfo, library_of
 from genbench.models.inspection import load_config
 from genbench.models.loader import build_undrawn, draw, draw_key, load_checkpoint, names_of
 from genbench.models.quantization import bnb_layers, quantizer_for, restore_bnb
-from genbench.models.quantizer import Quantizer, Restore, holds, quantized_weights
+from genbench.models.quantizer import Quantizer, Restore, holds, is_transposed, quantized_weights
 from genbench.targets.base import Target
 from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.host import available_host_memory
@@ -89,7 +88,7 @@ def restore_model(
             compress: Compress = quantizer_for(kind, dtype, target).compress
             size: float = min(dtype.itemsize, parameter.itemsize)
             if kind != "none":
-                compress = _transposed(compress) if isinstance(layer, Conv1D) else compress
+                compress = _transposed(compress) if is_transposed(layer) else compress
                 size = FORMATS[kind].bytes_per_weight
             matrices[_Matrix(fetch, compress, parameter.numel(), size)] = sharing
     for matrix, names in (packed | matrices).items():
@@ -116,7 +115,8 @@ def _source_model(info: ModelInfo, quantizer: Quantizer, trust: bool) -> tuple[A
     on_host = Quantizer("none", quantizer.dtype, CpuTarget())
     if not info.checkpoint_quantization:
         # In the checkpoint's own dtype, the weights are only memory-mapped.
-        return load(on_host, dtype="auto")[0], quantizer.name
+        with experts.spilling():
+            return load(on_host, dtype="auto")[0], quantizer.name
     config.quantization_config["dequantize"] = True
     model = load(on_host)[0]
     if any(not each.is_floating_point() or each.itemsize < 2 for each in model.parameters()):
@@ -140,8 +140,8 @@ def _transposed(compress: Compress) -> Compress:
     """For a layer that holds its weight as inputs by outputs."""
 
     def compress_transposed(weight: torch.Tensor) -> Restore:
-        restore = compress(weight.T.contiguous())
-        return lambda: restore().T
+        restore = compress(weight.mT.contiguous())
+        return lambda: restore().mT
 
     return compress_transposed
 
