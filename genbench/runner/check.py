@@ -62,7 +62,7 @@ def check_outputs(
                 from_text=case.observations.output_from_text,
                 budget_s=_BUDGET_SHARE * timeout_s,
             )
-            result = dispatcher.ask(job, Stopwatch(timeout_s), environment)
+            result = dispatcher.ask(job, Stopwatch(timeout_s), environment, target=target)
             if not isinstance(result, Failed):
                 yield Checked(case, judge(result, len(prompts), case.quality.chosen_logits, _remedy(case)))
             elif result.status in ("unsupported", "bad_input"):

@@ -27,6 +27,7 @@ from genbench.core.errors import BadInput, CannotStart
 from genbench.core.output import give_to_owner_of
 from genbench.models.info import CaseConfig
 from genbench.runner import protocol
+from genbench.runner.launch import WORKER, ForkServer, kill_group, spawn
 from genbench.runner.progress import LogProgress
 from genbench.runner.protocol import ERROR_REMEDY, OOM_REMEDY, Failed, Job, Phase, PhaseName, Result
 from genbench.targets import TARGET_SPECS
@@ -77,7 +78,9 @@ class Stopwatch:
 class _Process:
     """The supervisor's end of one rank. All that it starts is one process group, which dies as one."""
 
-    def __init__(self, environment: dict[str, str], cpus: Cpus, name: str, *, verbose: bool) -> None:
+    def __init__(
+        self, environment: dict[str, str], cpus: Cpus, name: str, server: ForkServer | None, *, verbose: bool
+    ) -> None:
         self._name = name
         ours, theirs = socket.socketpair()
         # `wait` bounds only the time to a message's first byte, and a worker may freeze before its last.
@@ -85,18 +88,12 @@ class _Process:
         self.channel = Connection(ours.detach())
         # Libraries print what they like. None of it may reach standard output, which holds the result.
         self._log = tempfile.TemporaryFile(dir=temporary_folder())  # noqa: SIM115
-        output = sys.__stderr__ if verbose else self._log
+        output = (verbose and sys.__stderr__) or self._log
         with theirs:
-            self._process = subprocess.Popen(
-                # -P keeps the current folder off the import path.
-                [sys.executable, "-P", "-m", "genbench.runner.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                # Ctrl-C goes to the supervisor alone, and one kill takes the worker's compilers too.
-                start_new_session=True,
+            self._process = (
+                server.fork(environment, theirs, output)
+                if server
+                else spawn(WORKER, environment=environment, channel=theirs, output=output)
             )
         if cpus:
             # Python is still starting, so every thread that it makes will inherit this.
@@ -116,9 +113,7 @@ class _Process:
 
     def close(self) -> None:
         if not self._log.closed:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            kill_group(self._process)
             self.channel.close()
             self._log.close()
 
@@ -146,7 +141,13 @@ class WorkerProcess:
     """A worker: one process, or one for each rank. They get the same jobs, say the same things, and end together."""
 
     def __init__(
-        self, environment: dict[str, str], progress: LogProgress, *, verbose: bool, cpus: Sequence[Cpus] = (None,)
+        self,
+        environment: dict[str, str],
+        progress: LogProgress,
+        *,
+        verbose: bool,
+        cpus: Sequence[Cpus] = (None,),
+        server: ForkServer | None = None,
     ) -> None:
         self._progress, count = progress, len(cpus)
         self._ranks: list[_Process] = []
@@ -155,7 +156,7 @@ class WorkerProcess:
             for rank, own in enumerate(cpus):
                 place = {RANK_VARIABLE: f"{rank} {count} {meeting}/store"} if meeting else {}
                 name = f"the worker of rank {rank}" if meeting else "the worker"
-                self._ranks.append(_Process(environment | place, own, name, verbose=verbose))
+                self._ranks.append(_Process(environment | place, own, name, server, verbose=verbose))
                 undo.callback(self._ranks[-1].close)
             self.close = undo.pop_all().close
 
@@ -228,6 +229,7 @@ class Dispatcher:
     # When --max-time passes, on the monotonic clock.
     deadline: float = math.inf
     _worker: WorkerProcess | None = field(default=None, init=False)
+    _server: ForkServer | None = field(default=None, init=False)
 
     def __enter__(self) -> Self:
         self.progress.start()
@@ -235,6 +237,7 @@ class Dispatcher:
 
     def __exit__(self, *_: object) -> None:
         self.stop_worker()
+        self._stop_server()
         self.progress.stop()
         hand_cache_to_its_owner()
 
@@ -245,18 +248,36 @@ class Dispatcher:
         environment: dict[str, str],
         on_fallback: Callable[[Fallback], None] = lambda _: None,
         cpus: Sequence[Cpus] = (None,),
+        target: str | None = None,
     ) -> Result | Failed:
         """Of the worker that lives, or else of a new one with these variables and a rank for each of `cpus`.
 
-        It stays, with what it has loaded.
+        It stays, with what it has loaded. `target` is the one that the job computes on, if it does.
         """
         if self._worker is None:
-            environment = base_environment() | environment
-            self._worker = WorkerProcess(environment, self.progress, verbose=self.verbose, cpus=cpus)
+            if target:
+                # A rank must have its CPUs before the libraries count them.
+                self.import_ahead(target if len(cpus) == 1 else None, environment)
+            environment, server = base_environment() | environment, self._server if target else None
+            self._worker = WorkerProcess(environment, self.progress, verbose=self.verbose, cpus=cpus, server=server)
         result = self._worker.run(job, stopwatch, self.deadline, on_fallback)
         if isinstance(result, Failed) and (result.status != "unsupported" or len(cpus) > 1):
             self.stop_worker()  # Whatever state it is in, the next job deserves a clean one.
         return result
+
+    def import_ahead(self, target: str | None, environment: dict[str, str]) -> None:
+        """Have a fork server for such workers, or none if they cannot be forked. One at most, to spare memory."""
+        environment = base_environment() | environment
+        if not (self._server and self._server.can_fork(target, environment)):
+            self._stop_server()
+            # Elsewhere, the system's own libraries do not survive a fork.
+            if target and TARGET_SPECS[target].forks_workers and sys.platform == "linux":
+                self._server = ForkServer(target, environment, verbose=self.verbose)
+
+    def _stop_server(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
 
     def stop_worker(self) -> None:
         if self._worker:
@@ -264,11 +285,15 @@ class Dispatcher:
             self._worker = None
 
     def run(
-        self, job: Job[Result], limit_s: float = math.inf, environment: dict[str, str] | None = None
+        self,
+        job: Job[Result],
+        limit_s: float = math.inf,
+        environment: dict[str, str] | None = None,
+        target: str | None = None,
     ) -> Result | Failed:
         """In a worker of its own."""
         try:
-            return self.ask(job, Stopwatch(limit_s), environment or {})
+            return self.ask(job, Stopwatch(limit_s), environment or {}, target=target)
         finally:
             self.stop_worker()
 
@@ -337,10 +362,6 @@ def base_environment() -> dict[str, str]:
     return environment
 
 
-def thread_variables(threads: int) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-
-
 def measuring_environment(threads: int, devices: list[str], *, compiles: bool, needs_hub: bool) -> dict[str, str]:
     """What a worker that loads a model needs beside the base. Raises BadInput if the cache cannot be written."""
     # These yield to the user's own.
@@ -352,7 +373,8 @@ def measuring_environment(threads: int, devices: list[str], *, compiles: bool, n
     if "GENBENCH_IMAGE" in os.environ and platform.machine() == "x86_64":
         # An image's g++ has every instruction set, and Inductor takes half a minute to find that out.
         defaults["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-    environment = {name: os.environ.get(name, value) for name, value in defaults.items()} | thread_variables(threads)
+    environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     if not needs_hub:
         environment["HF_HUB_OFFLINE"] = "1"
     return environment

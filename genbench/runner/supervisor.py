@@ -15,19 +15,21 @@ from genbench.core.plan import Plan
 from genbench.core.regret import awaits_check
 from genbench.core.report import Report
 from genbench.core.signals import Interrupted, uninterrupted
+from genbench.estimation.machines import likely_target
 from genbench.report.metrics import apply_verdict, compute_metrics
 from genbench.runner import protocol
 from genbench.runner.check import check_outputs, checkpoint_of, refuse_large_download, unchecked
 from genbench.runner.destination import Destination
-from genbench.runner.process import Dispatcher, OutOfTime, Stopwatch, measuring_environment, thread_variables
+from genbench.runner.process import Dispatcher, OutOfTime, Stopwatch, measuring_environment
 from genbench.runner.protocol import Failed, Job, Probed, Resolved, Result, Sampled
 from genbench.runner.resume import awaits_profile, carry_over, merged_cases, warn_of_other_work
 from genbench.runner.task import BatchSearch, Task
 from genbench.targets import TARGET_SPECS
-from genbench.targets.host import cpu_shares
+from genbench.targets.host import available_host_memory, cpu_shares, default_threads, describe_host
 from genbench.workloads import spec_of
 
 _CEILING_LIMIT_S = 300
+_ROOM_TO_IMPORT_BYTES = 4 * 2**30
 # Added repeats may give new tokens. They stop early enough to score those, by this much of what the first check took.
 _CHECK_RESERVE = 1.5
 # In a larger plan, working out the time left after every repeat would take longer than a quick repeat.
@@ -47,6 +49,7 @@ def supervise(
     started_at = datetime.now(UTC)
     job = protocol.ResolveJob(plan=plan, trust_remote_code=dispatcher.trust_remote_code)
     with dispatcher:
+        _import_while_resolving(plan, dispatcher)
         try:
             resolved = dispatcher.require(job)
         except OutOfTime:
@@ -62,6 +65,18 @@ def supervise(
             warn_of_other_work(replayed, report, dispatcher.progress.warn)
         Supervisor(report, resolved, destination, dispatcher).run()
     return report
+
+
+def _import_while_resolving(plan: Plan, dispatcher: Dispatcher) -> None:
+    """For the likely first worker, given a spare core and memory. Nothing is timed yet. A wrong guess is dropped."""
+    target, cores = likely_target(plan.settings.measured_target), default_threads(describe_host())
+    if (cases := plan.on_target(target).cases) and cores > 1 and available_host_memory() > _ROOM_TO_IMPORT_BYTES:
+        dispatcher.import_ahead(target, _environment_on(cases[0].variant.threads or cores))
+
+
+def _environment_on(threads: int) -> dict[str, str]:
+    """That of most cases, so that one fork server does for them all."""
+    return measuring_environment(threads, [], compiles=False, needs_hub=False)
 
 
 class Supervisor:
@@ -119,7 +134,8 @@ class Supervisor:
             if any(each.kind == "measured" and each.threads == job.threads for each in environment.ceilings):
                 continue
             self._announce("the device's ceilings")
-            result = self._dispatcher.run(job, _CEILING_LIMIT_S, thread_variables(job.threads) if job.threads else {})
+            variables = _environment_on(job.threads) if job.threads else {}
+            result = self._dispatcher.run(job, _CEILING_LIMIT_S, variables, job.target)
             if isinstance(result, Failed):
                 environment.unknown["measured_ceilings"] = result.describe()
                 self._progress.warn(f"the ceilings could not be measured: {result.describe()}")
@@ -228,7 +244,7 @@ class Supervisor:
             config, wav = (fused or sharing[0]).case_config, self._settings.wav
             job = protocol.RenderJob(target=self._target, case_config=config, wav=wav, with_fused=bool(fused))
             environment = self._environment_for(max(sharing, key=lambda task: task.compiles))
-            render = partial(self._dispatcher.run, job, self._settings.timeout_s, environment)
+            render = partial(self._dispatcher.run, job, self._settings.timeout_s, environment, self._target)
             recording = self._destination.keep_recording(config.model, render)
             report.recordings = [*(each for each in report.recordings if each.model != recording.model), recording]
             self._save()
@@ -280,7 +296,7 @@ class Supervisor:
         ranks = _ranks(task.case)
         shares_cpus = ranks > 1 and not TARGET_SPECS[self._target].rank_per_device
         cpus = cpu_shares(ranks) if shares_cpus else [None] * ranks
-        return self._dispatcher.ask(job, task.stopwatch, self._environment_for(task), fall_back, cpus)
+        return self._dispatcher.ask(job, task.stopwatch, self._environment_for(task), fall_back, cpus, self._target)
 
     def _environment_for(self, task: Task) -> dict[str, str]:
         devices = [device.name for device in self._resolved.environment.devices]

@@ -190,17 +190,23 @@ HANDLERS: dict[type[Job[Any]], Callable[[Worker, Any], Data]] = {
 }
 
 
-def main() -> None:
-    # If memory runs out, the kernel should pick this process. If the supervisor dies, so should it.
+def tie_to_parent() -> None:
+    """If memory runs out, the kernel should pick this process and not the supervisor. If that dies, so should this."""
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     with suppress(AttributeError):  # Linux alone has prctl.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # The libraries make a million objects as they import. Sweeping them as they come takes a quarter of the start.
+
+
+def collect_seldom() -> None:
+    """The libraries make a million objects as they import. Sweeping them as they come takes a quarter of the start."""
     gc.set_threshold(500_000)
+
+
+def work(channel: int) -> None:
     if compiled := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
         clear_half_written_code(Path(compiled))
-    supervisor = Connection(int(sys.argv[1]))
+    supervisor = Connection(channel)
     os.set_inheritable(supervisor.fileno(), False)
 
     def tell(event: protocol.Event) -> None:
@@ -217,4 +223,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tie_to_parent()
+    collect_seldom()
+    work(int(sys.argv[1]))

@@ -115,6 +115,8 @@ class TargetSpec(ABC):
     compile_remedy = ""
     # Whether each rank of a tensor-parallel case has a device to itself. If not, it has a share of the one device.
     rank_per_device = False
+    # Whether a worker may be a fork of a process that has imported the libraries.
+    forks_workers = True
     # What its container's /dev/shm must hold, if Docker's 64 MB will not do.
     shared_memory_bytes: int | None = None
     # The option that shards a model over its devices, and how many shards a device takes.
@@ -204,6 +206,8 @@ class AcceleratorSpec(TargetSpec):
     kube_resource: str
     # Where its nodes are passed one by one: a folder that lists the host's, even in a container that was given none.
     sysfs_folder: str | None = None
+    # Importing a library may start the driver, which a fork cannot use.
+    forks_workers = False
     # Both run vLLM, whose images take 20 to 30 GB, and whose processes talk through shared memory.
     serving_image_bytes = 40 * 2**30
     serving_shared_memory_bytes = 8 * 2**30

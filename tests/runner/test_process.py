@@ -111,7 +111,7 @@ def test_a_worker_that_freezes_within_a_message_is_given_up_on(monkeypatch):
     monkeypatch.setattr(process, "_STALL_LIMIT_S", 1)
     monkeypatch.setattr(process, "_EXIT_GRACE_S", 0)
     monkeypatch.setattr(
-        process.subprocess, "Popen", lambda line, **how: start([line[0], "-c", half_a_message, line[-1]], **how)
+        subprocess, "Popen", lambda line, **how: start([line[0], "-c", half_a_message, line[-1]], **how)
     )
     with closing(WorkerProcess(dict(os.environ), Mock(animated=False), verbose=False)) as worker:
         assert worker.run(JOB, Stopwatch(), math.inf, print).reason == "the worker stopped answering."

@@ -98,15 +98,15 @@ def test_a_signal_leaves_a_valid_report_and_no_worker(faulty, tmp_path, number, 
 def test_the_supervisor_sleeps_while_a_worker_measures_and_takes_it_along_if_killed(faulty, tmp_path):
     with stuck_in_case_two(faulty, tmp_path, cold=True) as (process, worker):
         time.sleep(0.5)
-        supervisor = psutil.Process(process.pid)
-        assert supervisor.children(recursive=True) == [worker]
-        wakings = supervisor.num_ctx_switches()
+        sleepers = supervisor, fork_server = psutil.Process(process.pid), worker.parent()
+        assert supervisor.children(recursive=True) == [fork_server, worker]
+        wakings = [(each.num_ctx_switches(), 1) for each in sleepers]
         time.sleep(2)
-        assert (supervisor.num_ctx_switches(), supervisor.num_threads()) == (wakings, 1)
+        assert [(each.num_ctx_switches(), each.num_threads()) for each in sleepers] == wakings
         assert Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"
         process.kill()
-        _, alive = psutil.wait_procs([worker], timeout=5)
-        assert not alive or worker.status() == psutil.STATUS_ZOMBIE
+        _, alive = psutil.wait_procs([fork_server, worker], timeout=5)
+        assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
     assert load_report(tmp_path / "r.json").cases[0].status == "ok"
 
 

@@ -17,17 +17,19 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 
 WORKER = "genbench.runner.worker"
+_PROGRAMS = (["-m", WORKER], ["-m", "genbench.runner.fork_server"])
 
 
 def popen_through(choose_server):
-    """A Popen that forks workers from the server at `choose_server()`, unless that is None."""
+    """A Popen that forks workers and their own fork server from the one at `choose_server()`, unless that is None."""
 
     class Popen(subprocess.Popen):
         def __new__(cls, args, *_, **options):
-            server = isinstance(args, list) and args[-3:-1] == ["-m", WORKER] and choose_server()
-            return Forked(server, **options) if server else super().__new__(cls)
+            server = isinstance(args, list) and args[2:4] in _PROGRAMS and choose_server()
+            return Forked(server, args[3:-1], **options) if server else super().__new__(cls)
 
     return Popen
 
@@ -35,11 +37,12 @@ def popen_through(choose_server):
 class Forked:
     """As much of Popen as the supervisor uses."""
 
-    def __init__(self, server, *, pass_fds, stdout, env, **_):
+    def __init__(self, server, program, *, pass_fds, stdout, env, **_):
         self._connection, self.returncode = Client(server), None
-        self._connection.send((env, os.getcwd()))  # noqa: PTH109
-        for descriptor in (*pass_fds, stdout.fileno()):
-            send_handle(self._connection, descriptor, None)
+        self._connection.send((program, env, os.getcwd()))  # noqa: PTH109
+        with Path(os.devnull).open("wb") as nowhere:
+            for descriptor in (*pass_fds, (nowhere if stdout == subprocess.DEVNULL else stdout).fileno()):
+                send_handle(self._connection, descriptor, None)
         self.pid = self._connection.recv()
 
     def wait(self, timeout=None):
@@ -71,9 +74,9 @@ def _fork(function, *arguments):
 
 def _attend(connection):
     """The worker's parent: it passes on the exit code, and ends the worker if the supervisor goes first."""
-    environment, folder = connection.recv()
+    program, environment, folder = connection.recv()
     channel, log = recv_handle(connection), recv_handle(connection)
-    worker = _fork(_work, connection, environment, folder, channel, log)
+    worker = _fork(_work, connection, program, environment, folder, channel, log)
     # The supervisor learns of a death when the channel closes.
     os.close(channel)
     if connection in wait([connection, worker.sentinel]):
@@ -83,7 +86,7 @@ def _attend(connection):
         connection.send(worker.exitcode)
 
 
-def _work(connection, environment, folder, channel, log):
+def _work(connection, program, environment, folder, channel, log):
     # The supervisor kills a worker by its group, so that must exist before it has the pid.
     os.setsid()
     with connection:
@@ -103,9 +106,9 @@ def _work(connection, environment, folder, channel, log):
     if threads := environment.get("OMP_NUM_THREADS"):
         import_module("torch").set_num_threads(int(threads))
     gc.enable()
-    sys.argv = [WORKER, str(channel)]
-    del sys.modules[WORKER]  # It was imported for what it imports.
-    runpy.run_module(WORKER, run_name="__main__")
+    sys.argv = [*program, str(channel)]
+    sys.modules.pop(program[0], None)  # It was imported for what it imports.
+    runpy.run_module(program[0], run_name="__main__")
 
 
 if __name__ == "__main__":

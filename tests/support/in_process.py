@@ -15,7 +15,7 @@ def handle(worker, job):
 class InProcessWorker:
     """In place of WorkerProcess. It has no time limit, and this process's environment."""
 
-    def __init__(self, run_job, environment, progress, *, verbose, cpus):
+    def __init__(self, run_job, environment, progress, *, verbose, cpus, server):
         assert len(cpus) == 1, "ranks need processes of their own"
         self._progress, self._run_job = progress, run_job
         self._worker = Worker(self._hear)
@@ -36,4 +36,5 @@ class InProcessWorker:
 
 def use_workers_in_process(monkeypatch, run_job=Worker.run):
     """`run_job(worker, job)` may wrap `worker.run(job)` or `handle(worker, job)`."""
+    monkeypatch.setattr(process.Dispatcher, "import_ahead", lambda *_: None)
     monkeypatch.setattr(process, "WorkerProcess", partial(InProcessWorker, run_job))
