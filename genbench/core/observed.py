@@ -19,11 +19,11 @@ class Observations(Data):
     graphs_compiled: int | None = Field(default=None, description="How many graphs torch.compile made for the case.")
     decode_kernel: str | None = Field(default=None, description="The fused decode step that ran.")
     no_fused_step: str | None = Field(default=None, description="Why no fused decode step ran.")
+    prefill_products: str | None = Field(default=None, description="On a CPU, whose matmuls the fused prefill used.")
+    decode_products: str | None = Field(default=None, description="The same for the fused decode step.")
     cuda_graph: bool = Field(default=False, description="Whether the step was replayed as a CUDA graph.")
     decode_attention_length: int | None = Field(default=None, description="The positions that such a step attends to.")
-    kernel_races_us: JsonValue = Field(
-        default=None, description="The time of each GPU kernel that the first rank tried."
-    )
+    kernel_races_us: JsonValue = Field(default=None, description="The time of each kernel that the first rank tried.")
     prefill_chunks: int = Field(default=1, description="The pieces that the prompt was split into, to save memory.")
     padded_prompt_tokens: int | None = Field(default=None, description="The length that prefill was padded to.")
     padded_batch_size: int | None = Field(default=None, description="The rows that the batch was padded to.")

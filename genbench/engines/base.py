@@ -52,6 +52,9 @@ class EngineObserved(TypedDict, total=False):
     graphs_compiled: int
     multiply_and_sum_layers: int
     compiled_for_any_batch: bool
+    # On a CPU, what multiplied by the weights in each.
+    prefill_products: str
+    decode_products: str
     # Why genbench's own kernels did not run.
     no_fused_step: str
     # Set where every step attends over this many positions, however few are filled.
@@ -60,7 +63,7 @@ class EngineObserved(TypedDict, total=False):
     cuda_graph: bool
     prefill_cuda_graph: bool
     quantization_kernel: str
-    # By operation and then kernel: microseconds a layer, fastest first, or why the kernel was ruled out.
+    # On a CPU too. By operation and then kernel: microseconds a layer, fastest first, or why the kernel was ruled out.
     kernel_races_us: dict[str, dict[str, float | str]]
     # Of a model compiled for one shape.
     padded_prompt_tokens: int

@@ -1,36 +1,30 @@
-"""A Decoder's whole decode step as one call into C++ (kernels/step.cpp), on the model's own tensors."""
+"""The C++ kernels as a backend: which cases they take, how they multiply on this CPU, and their check."""
 
-import ctypes
-from ctypes import POINTER, c_float, c_int64, c_void_p
-from functools import cached_property, partial
-from typing import get_args
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
+from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported
 from genbench.engines.base import AttentionWatch
-from genbench.engines.cache import CachedModel, Choice, KVCache
+from genbench.engines.cache import CachedModel, Choice, KVCache, zeroed
 from genbench.engines.check import passes_on_sample
-from genbench.engines.decoder import Activation, Decoder, Layer, Linear
+from genbench.engines.cpu_step import CppStep, Method, StepKernel, largest_pass
 from genbench.engines.families import describe_decoder, why_not_fused
-from genbench.engines.parts import Parts
-from genbench.kernels.cpu import Matrix, address, as_operator, build
+from genbench.engines.parts import Chunk, ChunkPlan, Parts
+from genbench.engines.races import Ranking, SavedRace
 from genbench.targets.host import InstructionSet
-from genbench.targets.ranks import Ranks
 
-# By the bits, as formats.h names them.
-_FORMATS = {0: "Plain", 8: "Int8", 4: "Int4"}
-_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm", "query_norm", "key_norm")
-_NUMBERS = (
-    "norm_epsilon",
-    "norm_offset",
-    "attention_scale",
-    "attention_cap",
-    "residual_scale",
-    "logit_scale",
-    "logit_cap",
-)
-_AllReduce = ctypes.CFUNCTYPE(None, c_void_p)
+_NAMES = {Method.STREAMED: "genbench's, streamed", Method.BLOCKED: "genbench's, blocked", Method.LIBRARY: "torch's"}
+# Past this, streaming only loses time in the race.
+_MOST_STREAMED_ROWS = 64
+# A race runs the first layers that have this many weights.
+_RACED_WEIGHTS = 2**25
+_TURNS = 5
+_HOPELESS_S = 0.25
 
 
 class CppBackend:
@@ -41,190 +35,108 @@ class CppBackend:
     def __init__(self, model: CachedModel, instructions: InstructionSet) -> None:
         self._model, self._instructions = model, instructions
         self._has_reported_build = False
+        # By the race's name.
+        self._rankings: dict[str, Ranking] = {}
+        # By the methods of the prefill and of the step.
+        self._is_right: dict[tuple[Method, ...], bool] = {}
 
     def why_not(self, rows: int) -> str | None:
-        """Why it is not meant for this model or batch size. That is no failure, and gets no warning."""
-        module, target = self._model.module, self._model.target
-        if reason := why_not_fused(module):
-            return reason
-        if not self._decoder.head.bits and target.outruns_own_kernels(module.dtype, rows):
-            return "torch's products use this CPU's matrix units at this batch size"
-        return None
+        """Why it is not meant for this model. That is no failure, and gets no warning."""
+        return why_not_fused(self._model.module)
 
     def build(self, prompt: torch.Tensor, new_tokens: int, attention: AttentionWatch) -> Parts:
         kernel = self._kernel
         if isinstance(kernel, str):
             raise Unsupported(kernel)
-        model, cache = self._model, self._model.allocate(prompt, new_tokens)
-        step = CppStep(kernel, cache, prompt.shape[1])
+        model, whole = self._model, Chunk(*prompt.shape)
+        cache = zeroed(model.allocate(prompt, new_tokens))
+        step, races, started = CppStep(kernel, cache, whole.tokens), _Races(), time.perf_counter()
+        step.prefill_method = self._fastest(step, kernel, "prefill", largest_pass(whole), races)
+        if new_tokens > 1:
+            step.decode_method = self._fastest(step, kernel, "decode", Chunk(whole.rows, 1), races)
+        racing_s = time.perf_counter() - started
+        self._require_right(kernel, step.prefill_method, step.decode_method)
 
-        def codebook_step(tokens: torch.Tensor, position: int) -> Choice:
-            return model.choose(step.from_embeddings(kernel.decoder.embed(tokens[:, None])[:, 0], position))
+        def choosing(run: Callable[..., Choice]) -> Callable[..., Choice]:
+            def for_streams(*given: object) -> Choice:
+                run(*given)
+                return model.choose(step.logits)
 
-        parts = Parts.with_eager_prefill(model, cache, prompt, codebook_step if model.streams else step)
-        parts.observed["decode_kernel"] = f"{self.title}, for {self._instructions.name}"
-        parts.observed["compiled_for_any_batch"] = True
+            return for_streams if model.streams else run
+
+        parts = Parts(cache, ChunkPlan(model, prompt, splits=False), choosing(step.prefill), choosing(step))
+        parts.observed |= {
+            "compiled_phases": ["prefill", "decode"] if new_tokens > 1 else ["prefill"],
+            "decode_kernel": f"{self.title}, for {self._instructions.name}",
+            "compiled_for_any_batch": True,
+            "prefill_products": _NAMES[step.prefill_method],
+            "kernel_races_us": races.rankings,
+        }
+        if new_tokens > 1:
+            parts.observed["decode_products"] = _NAMES[step.decode_method]
         if not self._has_reported_build:
-            parts.compilation, self._has_reported_build = kernel.compilation, True
+            built, self._has_reported_build = kernel.compilation, True
+            parts.compilation = Compilation(time_s=built.time_s + racing_s, cache="cold" if races.ran else built.cache)
         return parts
 
     @cached_property
-    def _decoder(self) -> Decoder:
-        return describe_decoder(self._model.module, self._model.layout.windows)
-
-    @cached_property
-    def _kernel(self) -> "StepKernel | str":
-        """Built and checked once. Where that fails, the reason."""
+    def _kernel(self) -> StepKernel | str:
+        """Built once. Where that fails, the reason."""
         try:
             with self._model.target.ranks.together():
-                kernel = StepKernel(self._decoder, self._instructions)
+                return StepKernel(describe_decoder(self._model.module, self._model.layout.windows), self._instructions)
         except Unsupported as refusal:
             return str(refusal)
 
+    def _fastest(self, step: CppStep, kernel: StepKernel, phase: str, chunk: Chunk, races: "_Races") -> Method:
+        """By a race on this machine, since torch's products may have matrix units, or may be far slower than ours."""
+        if (rows := chunk.rows * chunk.tokens) == 1:
+            return Method.STREAMED
+        decoder, name = kernel.decoder, f"{phase}, {rows} rows"
+        sizes = [(each.outputs, each.inputs) for each in decoder.matrices(decoder.layers[0])]
+        saved = SavedRace(self._model.target, kernel.functions._name, sizes, name, torch.get_num_threads())
+        if not (ranking := self._rankings.get(name) or saved.read()):
+            layers = min(len(decoder.layers), -(-_RACED_WEIGHTS // sum(outputs * inputs for outputs, inputs in sizes)))
+            methods = [each for each in Method if each is not Method.STREAMED or rows <= _MOST_STREAMED_ROWS]
+            times = _best_times({_NAMES[each]: step.trial(chunk, layers, each) for each in methods})
+            ranking = {each: round(times[each] / layers * 1e6, 2) for each in sorted(times, key=times.__getitem__)}
+            saved.write(ranking)
+            races.ran = True
+        self._rankings[name] = races.rankings[name] = ranking
+        return next(method for method, its_name in _NAMES.items() if its_name == next(iter(ranking)))
+
+    def _require_right(self, kernel: StepKernel, *methods: Method) -> None:
         def logits(ids: torch.Tensor, position: int, cache: KVCache) -> torch.Tensor:
-            step = CppStep(kernel, cache, position)
+            step = CppStep(kernel, zeroed(cache), position)
+            step.prefill_method, step.decode_method = methods
+            step.prefill(self._model.sample.sequences[:, :position])
             step(ids[:, 0], position)
             return sharded.gather_logits(step.logits) if (sharded := kernel.decoder.sharded) else step.logits
 
-        is_float32 = not self._decoder.head.bits and self._model.module.dtype == torch.float32
-        if not passes_on_sample(self._model, logits, is_float32=is_float32):
-            return "It gave other logits than transformers. Try --dtype float32 without --quantize."
-        return kernel
+        # Ranks check in step, though each has had its own races.
+        if any(self._model.target.ranks.exchange(methods not in self._is_right)):
+            is_float32 = not kernel.decoder.bits and self._model.module.dtype == torch.float32
+            self._is_right[methods] = passes_on_sample(self._model, logits, is_float32=is_float32)
+        if not self._is_right[methods]:
+            raise Unsupported("It gave other logits than transformers. Try --dtype float32 without --quantize.")
 
 
-class _Layer(ctypes.Structure):
-    """This and the next two mirror the structs in step.cpp."""
+@dataclass
+class _Races:
+    """Those of one case."""
 
-    _fields_ = (
-        *((name, Matrix) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, c_void_p) for name in _NORMS),
-        *((name, c_int64) for name in ("rotary_width", "window")),
-    )
+    rankings: dict[str, Ranking] = field(default_factory=dict)
+    ran: bool = False
 
 
-class _Model(ctypes.Structure):
-    _fields_ = (
-        ("layers", POINTER(_Layer)),
-        ("layer_count", c_int64),
-        ("norm", c_void_p),
-        *((name, Matrix) for name in ("table", "head")),
-        *((name, c_int64) for name in ("activation", "norms_span_heads")),
-        *((name, c_float) for name in (*_NUMBERS, "table_scale")),
-    )
-
-
-class _Batch(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("rows", "capacity", "threads")),
-        *((name, POINTER(c_void_p)) for name in ("cache", "rotations")),
-        *((name, c_void_p) for name in ("query_scales", "logits", "scratch")),
-        ("all_reduce", _AllReduce),
-        ("rank", c_int64),
-    )
-
-
-class StepKernel:
-    """The library, built for this decoder's formats and heads, and the addresses of its weights."""
-
-    def __init__(self, decoder: Decoder, instructions: InstructionSet) -> None:
-        self.decoder = decoder
-        self.functions, self.compilation = build(
-            "step.cpp",
-            instructions,
-            decoder.norm.dtype,
-            BODY_FORMAT=_FORMATS[decoder.bits],
-            HEAD_FORMAT=_FORMATS[decoder.head.bits],
-            TABLE_FORMAT=_FORMATS[decoder.table.bits],
-            HEAD_WIDTH=decoder.head_width,
-            HEADS_PER_KV=decoder.heads_per_kv,
-        )
-        self.functions.scratch_bytes.argtypes = (POINTER(_Model), POINTER(_Batch))
-        self.functions.scratch_bytes.restype = c_int64
-        self.functions.step.argtypes = (POINTER(_Model), POINTER(_Batch), c_int64, *[c_void_p] * 4)
-        layers = (_Layer * len(decoder.layers))(*(_layer(decoder, each) for each in decoder.layers))
-        self.addresses = _Model(
-            layers,
-            len(layers),
-            address(decoder.norm),
-            _matrix(decoder.table),
-            _matrix(decoder.head),
-            get_args(Activation).index(decoder.activation),
-            decoder.norms_span_heads,
-            *(getattr(decoder, name) or 0 for name in _NUMBERS),
-            decoder.table_scale * decoder.embedding_scale,
-        )
-
-
-class CppStep:
-    """The kernel on one KV cache, with its working memory."""
-
-    def __init__(self, kernel: StepKernel, cache: KVCache, prompt_tokens: int) -> None:
-        self._kernel, self._cache = kernel, cache
-        rows, _, capacity, _ = cache[0].shape
-        # Those of the last step, for this rank's part of the vocabulary.
-        self.logits = torch.zeros(rows, kernel.decoder.head.outputs)
-        self._rotations = kernel.decoder.rotations(capacity, prompt_tokens)
-        self._query_scales = kernel.decoder.query_scales(capacity)
-        self._batch = _Batch(
-            rows,
-            capacity,
-            torch.get_num_threads(),
-            (c_void_p * len(cache))(*map(address, cache)),
-            (c_void_p * len(self._rotations))(*map(address, self._rotations)),
-            address(self._query_scales),
-            address(self.logits),
-        )
-        self._scratch = torch.zeros(kernel.functions.scratch_bytes(kernel.addresses, self._batch), dtype=torch.uint8)
-        self._batch.scratch = address(self._scratch)
-        # ctypes lets no exception out of a callback.
-        self._errors: list[Exception] = []
-        if sharded := kernel.decoder.sharded:
-            size = rows * kernel.decoder.head.inputs * torch.float32.itemsize
-            self._batch.all_reduce = _AllReduce(partial(_all_reduce, sharded.ranks, self._scratch, size, self._errors))
-            self._batch.rank = sharded.ranks.rank
-
-    def __call__(self, tokens: torch.Tensor, position: int) -> Choice:
-        assert tokens.shape == (self._batch.rows,) and tokens.dtype == torch.long
-        if not (sharded := self._kernel.decoder.sharded):
-            return self._run(position, tokens.contiguous(), None)
-        logits, chosen = self._run(position, None, self._kernel.decoder.embed(tokens).float())
-        # Each rank's best is all that the choice needs.
-        logits, chosen = sharded.ranks.all_gather(torch.stack([logits.double(), chosen + sharded.first])).unbind(1)
-        largest, rank = logits.max(0)
-        return largest.float(), chosen.gather(0, rank[None])[0].long()
-
-    def from_embeddings(self, embeddings: torch.Tensor, position: int) -> torch.Tensor:
-        """All logits, until the next step overwrites them."""
-        assert embeddings.shape == (self._batch.rows, self._kernel.decoder.head.inputs)
-        self._run(position, None, embeddings.float().contiguous())
-        return self.logits
-
-    def _run(self, position: int, tokens: torch.Tensor | None, embeddings: torch.Tensor | None) -> Choice:
-        chosen, logits = torch.empty(self._batch.rows, dtype=torch.long), torch.empty(self._batch.rows)
-        pointers = address(tokens), address(embeddings), chosen.data_ptr(), logits.data_ptr()
-        with as_operator("decode_step"):
-            ran = self._kernel.functions.step(self._kernel.addresses, self._batch, position, *pointers)
-        if self._errors:
-            raise self._errors[0]
-        if not ran:
-            raise IndexError(f"position {position} is outside the cache, or a token is outside the vocabulary")
-        return logits, chosen
-
-
-def _all_reduce(ranks: Ranks, scratch: torch.Tensor, size: int, errors: list[Exception], place: int) -> None:
-    """Of that many bytes at a place in `scratch`. After one failure, the rest of the step waits for no rank."""
-    start = place - scratch.data_ptr()
-    try:
-        if not errors:
-            ranks.all_reduce(scratch[start : start + size].view(torch.float32))
-    except Exception as error:
-        errors.append(error)
-
-
-def _matrix(linear: Linear) -> Matrix:
-    return Matrix(address(linear.values), address(linear.scales), address(linear.bias), linear.outputs, linear.inputs)
-
-
-def _layer(decoder: Decoder, layer: Layer) -> _Layer:
-    matrices, norms = map(_matrix, decoder.matrices(layer)), (address(getattr(layer, name)) for name in _NORMS)
-    return _Layer(*matrices, *norms, layer.rotary.width if layer.rotary else 0, layer.window or 0)
+def _best_times(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """They take turns, and each one's best counts: whatever disturbs a turn can only slow it."""
+    best = dict.fromkeys(calls, float("inf"))
+    for turn in range(_TURNS):
+        for name, call in calls.items():
+            # The first turn also sets each up.
+            if turn < 2 or best[name] < min(best.values()) + _HOPELESS_S:
+                started = time.perf_counter()
+                call()
+                best[name] = min(best[name], time.perf_counter() - started)
+    return best

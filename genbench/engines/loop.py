@@ -130,16 +130,18 @@ class CompiledEngine(DecodeLoop):
     @classmethod
     def load(cls, case_config: CaseConfig, target: Target) -> LoadedModel:
         loaded = super().load(case_config, target)
-        if target.kernel_instructions() and why_not_fused(loaded.module) is None:
-            gather_weights(loaded.module, target.release_freed_memory)
+        if (instructions := target.kernel_instructions()) and why_not_fused(loaded.module) is None:
+            gather_weights(loaded.module, instructions, target.release_freed_memory)
         return loaded
 
     def build(self, prompt: torch.Tensor, new_tokens: int) -> Parts:
         # First, so that no backend is blamed for it.
         self.cached.check_cache_serves(prompt, new_tokens)
-        if new_tokens == 1:
-            raise Unsupported(f"one new token has no decode step, so no compiled code would run. {inductor.REMEDY}")
         self._graphs_before = self.graphs_compiled()
+        if new_tokens == 1:
+            if not isinstance(self._fused, CppBackend) or self._fused.why_not(len(prompt)):
+                raise Unsupported(f"one new token has no decode step, so no compiled code would run. {inductor.REMEDY}")
+            return self._fused.build(prompt, new_tokens, self._attention)
         if self._fused is None:
             return self._general.build(prompt, new_tokens, self._attention)
         reason, warnings = self._fused.why_not(len(prompt)), []

@@ -41,9 +41,12 @@ class Chunk(NamedTuple):
 class ChunkPlan:
     """How much of a batch to prefill at once, going by the memory that is free once the cache is written."""
 
-    def __init__(self, model: CachedModel, prompt: torch.Tensor) -> None:
+    def __init__(self, model: CachedModel, prompt: torch.Tensor, *, splits: bool = True) -> None:
+        """It does not split for a prefill whose working memory is small at any size."""
         self._model = model
-        self.whole = Chunk(*prompt.shape)
+        self.whole = self.chunk = Chunk(*prompt.shape)
+        if not splits:
+            return
         per_token = activation_bytes_per_token(model.module, self.whole.tokens, all_logits=model.computes_all_logits)
         own = largest_chunk(self.whole, per_token, model.target.available_memory())
         # Ranks prefill in step.

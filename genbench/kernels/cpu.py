@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.autograd import profiler
 
-from genbench.core.base import digest
+from genbench.core.base import digest, grouped
 from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported
 from genbench.targets import host
@@ -27,8 +27,12 @@ _SOURCES = Path(__file__).parent
 # No -ffast-math: a NaN must reach the output.
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno")
 # A custom operator's arguments can hold a name, but no InstructionSet.
-_BY_NAME = {each.name: each for each in (host.AVX2, host.VNNI, host.BF16)}
+_BY_NAME = {each.name: each for each in host.INSTRUCTION_SETS}
 _CACHE_LINE = 64
+# glibc's cpu_set_t.
+_CpuSet = ctypes.c_uint8 * 128
+# Below this for each NUMA node, the huge pages that two nodes' shares meet in would hold much of a matrix.
+_LEAST_HUGE_SHARE = 8 * 2**20
 
 
 class Library(NamedTuple):
@@ -43,6 +47,22 @@ class Matrix(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("weights", "scales", "bias")),
         *((name, ctypes.c_int64) for name in ("outputs", "inputs")),
     )
+
+
+class Threads(ctypes.Structure):
+    """As in team.h."""
+
+    _fields_ = (("count", c_int64), ("cpus", POINTER(_CpuSet)))
+
+
+def pinned_threads() -> Threads:
+    """torch's threads, each with its own share of the cores. Neighbours are on the same NUMA node."""
+    count = torch.get_num_threads()
+    shares, size = host.cpu_shares(count), ctypes.sizeof(_CpuSet)
+    masks = [sum(1 << cpu for cpu in share) for share in shares]
+    if count == 1 or max(masks).bit_length() > 8 * size:
+        return Threads(count, None)
+    return Threads(count, (_CpuSet * count).from_buffer_copy(b"".join(each.to_bytes(size, "little") for each in masks)))
 
 
 def address(tensor: torch.Tensor | None) -> int | None:
@@ -120,19 +140,37 @@ integer_linear_operator = torch.library.custom_op("genbench::integer_linear", in
 integer_linear_operator.register_fake(lambda x, packed, scales, bias, outputs, *_: x.new_empty(*x.shape[:-1], outputs))
 
 
-def gather_weights(model: nn.Module, release_freed_memory: Callable[[], None]) -> None:
+def gather_weights(model: nn.Module, instructions: InstructionSet, release_freed_memory: Callable[[], None]) -> None:
     """Move them into huge pages, each on a cache line. A tensor mapped from a checkpoint may have neither.
 
-    That spares a decode step most of its address translation.
+    That spares a decode step most of its address translation. With several NUMA nodes, each thread's share of a tensor
+    goes to its own.
     """
-    parameters = list(model.parameters())
-    sizes = [each.nbytes + -each.nbytes % _CACHE_LINE for each in parameters]
-    block = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Not every system has them.
-        block.madvise(mmap.MADV_HUGEPAGE)
-    for parameter, place in zip(parameters, torch.frombuffer(block, dtype=torch.uint8).split(sizes), strict=True):
-        parameter.data = place[: parameter.nbytes].view(parameter.dtype).view(parameter.shape).copy_(parameter)
-        release_freed_memory()
+    nodes = host.numa_nodes()
+    copy = _copy_by_thread(instructions) if nodes > 1 else torch.Tensor.copy_
+    least = nodes * _LEAST_HUGE_SHARE if nodes > 1 else 0
+    for parameters in grouped(model.parameters(), lambda each: each.nbytes >= least):
+        sizes = [each.nbytes + -each.nbytes % _CACHE_LINE for each in parameters]
+        block = fresh_pages(sum(sizes), huge=parameters[0].nbytes >= least)
+        for parameter, place in zip(parameters, block.split(sizes), strict=True):
+            moved = place[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+            copy(moved, parameter)
+            parameter.data = moved
+            release_freed_memory()
+
+
+def fresh_pages(size: int, *, huge: bool = True) -> torch.Tensor:
+    """Bytes that take no memory, and belong to no NUMA node, until they are written."""
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(block, dtype=torch.uint8)
+
+
+def _copy_by_thread(instructions: InstructionSet) -> Callable[[torch.Tensor, torch.Tensor], object]:
+    place, threads = build("place.cpp", instructions, torch.uint8).functions.place, pinned_threads()
+    place.argtypes = (c_void_p, c_void_p, c_int64, POINTER(Threads))
+    return lambda to, source: place(address(to), address(source), source.nbytes, threads)
 
 
 def as_operator(name: str) -> AbstractContextManager[object]:

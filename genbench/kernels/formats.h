@@ -16,7 +16,16 @@ struct Matrix {
 };
 
 // Rows of inputs that share each load of the weights: as many as the registers hold sums for.
-constexpr int ROWS_AT_ONCE = LANES / 4, MOST_TILES = 4;
+constexpr int ROWS_AT_ONCE = REGISTERS / 8, MOST_TILES = 4;
+
+// One of the passes that rows make over the same tiles. A single pass fetches just ahead of itself. Of several, only
+// the first would keep the memory busy that way, so each fetches its share of the tiles that come next.
+struct Pass {
+    int64_t start, shift;
+    Pass(int64_t index, int64_t count, int64_t tile_bytes)
+        : start(count == 1 ? 1024 : tile_bytes + tile_bytes * index / count), shift(63 - __builtin_clzll(count)) {}
+    INLINE int64_t ahead_of(int64_t at) const { return start + (at >> shift); }
+};
 
 #define for_each(row, t)                          \
     for_unrolled (int row = 0; row < ROWS; row++) \
@@ -31,16 +40,16 @@ struct Dot {
         return load(from);
     }
     static INLINE Floats add(Floats total, Floats a, Floats b) { return total + a * b; }
+    static INLINE Floats word(Floats only, Floats) { return only; }
 };
-#ifdef __AVX512BF16__
+#ifdef BFLOAT16_PAIRS
 template <>
 struct Dot<bfloat16> {
     using Input = bfloat16;
     static constexpr int STEP = 2 * LANES;
     static INLINE Floats get(const bfloat16* from) { return read<Floats>(from); }
-    static INLINE Floats add(Floats total, Floats a, Floats b) {
-        return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b);
-    }
+    static INLINE Floats add(Floats total, Floats a, Floats b) { return add_pairs(total, a, b); }
+    static INLINE Floats word(Floats first, Floats second) { return paired(first, second); }
 };
 #endif
 
@@ -49,18 +58,22 @@ struct Plain {
     using Input = Dot<Stored>::Input;
     static int64_t length(int64_t inputs) { return inputs; }
 
+    static int64_t tile_bytes(const Matrix& matrix) { return LANES * matrix.inputs * sizeof(Stored); }
+
     static void look_up(const Matrix& table, int64_t row, float* to) {
         const Stored* from = (const Stored*)table.weights + row * table.inputs;
         for (int64_t at = 0; at < table.inputs; at += LANES) store(to + at, load(from + at));
     }
 
-    template <class Values>
-    static INLINE void prepare(Input* to, int64_t inputs, Values values) {
-        for (int64_t at = 0; at < inputs; at += LANES) store(to + at, values(at));
+    // `place` says where each Input goes.
+    template <class Place, class Values>
+    static INLINE void prepare(Place place, int64_t inputs, Values values) {
+        for (int64_t at = 0; at < inputs; at += LANES) store(place(at), values(at));
     }
 
     template <int ROWS, int TILES>
-    static void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Floats (*out)[MOST_TILES]) {
+    static NOT_INLINE void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Pass pass,
+                                    Floats (*out)[MOST_TILES]) {
         using D = Dot<Stored>;
         const int64_t inputs = matrix.inputs;
         for (int lane = 0; lane < LANES; lane++) {
@@ -70,14 +83,15 @@ struct Plain {
             Floats totals[ROWS][MOST_TILES] = {};
             for (int64_t at = 0; at < inputs; at += D::STEP) {
                 for_unrolled (int t = 0; t < TILES; t++) {
-                    prefetch<D::STEP * sizeof(Stored)>(w[t] + at);
+                    prefetch<D::STEP * sizeof(Stored)>(w[t] - lane * inputs,
+                                                       pass.ahead_of((lane * inputs + at) * sizeof(Stored)));
                     const Floats weights = in_register(D::get(w[t] + at));
                     for_unrolled (int row = 0; row < ROWS; row++)
                         totals[row][t] = D::add(totals[row][t], weights, D::get(x + row * inputs + at));
                 }
             }
             for_unrolled (int row = 0; row < ROWS; row++) {
-                const __m128 four = sums(totals[row]);
+                const Four four = sums(totals[row]);
                 for_unrolled (int t = 0; t < TILES; t++) write((float*)&out[row][t] + lane, four[t]);
             }
         }
@@ -91,13 +105,15 @@ struct Integers {
     struct Input {
         int8_t codes[GROUP];
         float scale, total;
-        int32_t less_128_times_codes;
+        // Takes back what raising the weights adds.
+        int32_t start;
     };
     static int64_t length(int64_t inputs) { return pieces(inputs, GROUP); }
 
-    template <class Values>
-    static INLINE void prepare(Input* to, int64_t inputs, Values values) {
-        for (int64_t at = 0; at < inputs; at += GROUP, to++) {
+    template <class Place, class Values>
+    static INLINE void prepare(Place place, int64_t inputs, Values values) {
+        for (int64_t at = 0; at < inputs; at += GROUP) {
+            Input* const to = place(at / GROUP);
             Floats group[GROUP / LANES];
             // Compared as integers, a NaN is the largest, and so reaches the output through the scale.
             Ints magnitudes = {}, code_sums = {};
@@ -115,13 +131,17 @@ struct Integers {
             const int32_t code_sum = sum(code_sums);
             to->scale = magnitude / 127;
             to->total = to->scale * code_sum;
-            to->less_128_times_codes = -128 * code_sum;
+            to->start = -RAISE * code_sum;
         }
     }
 
-    static INLINE Register four_codes(const Input& x, int quad) {
-        return (Register)spread(read<int32_t>(x.codes + 4 * quad));
-    }
+    static INLINE Ints four_codes(const Input& x, int quad) { return spread(read<int32_t>(x.codes + 4 * quad)); }
+
+    // A group of one tile, with a byte for each weight. Only int4 has scales and offsets for each group.
+    struct Unpacked {
+        Ints quads[GROUP / 4];
+        Floats scales, offsets;
+    };
 };
 
 // [tile][inputs / 4][output in the tile][4], with a scale for each output.
@@ -131,40 +151,30 @@ struct Int8 : Integers {
 
     static void look_up(const Matrix& table, int64_t row, float* to) {
         const int8_t* from = (const int8_t*)table.weights + row / LANES * tile_bytes(table) + row % LANES * 4;
-        for (int64_t at = 0; at < table.inputs; at++)
-            to[at] = from[at / 4 * sizeof(Register) + at % 4] * table.scales[row];
+        for (int64_t at = 0; at < table.inputs; at++) to[at] = from[at / 4 * sizeof(Ints) + at % 4] * table.scales[row];
     }
 
-#ifdef __AVX512VNNI__
-    // The instruction wants one side unsigned, so the weights are raised by 128.
-    static INLINE Ints start(const Input& x) { return spread(x.less_128_times_codes); }
-    static INLINE Ints add(Ints total, Register w, Register x) {
-        return (Ints)_mm512_dpbusd_epi32((Register)total, w ^ _mm512_set1_epi8(-128), x);
+    static INLINE Ints raised(const char* from) { return read<Ints>(from) ^ (int32_t)(RAISE * 0x01010101u); }
+    static INLINE void unpack(const char* group, Unpacked& to) {
+        for_unrolled (int quad = 0; quad < GROUP / 4; quad++) to.quads[quad] = raised(group + quad * sizeof(Ints));
     }
-#else
-    // Raised weights would overflow this one's 16 bits, so their signs move to the inputs.
-    static INLINE Ints start(const Input&) { return Ints{}; }
-    static INLINE Ints add(Ints total, Register w, Register x) {
-        Register pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-        return total + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    }
-#endif
 
     template <int ROWS, int TILES>
-    static void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Floats (*out)[MOST_TILES]) {
+    static NOT_INLINE void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Pass pass,
+                                    Floats (*out)[MOST_TILES]) {
         const int64_t groups = length(matrix.inputs);
         const char* w[TILES];
         for_unrolled (int t = 0; t < TILES; t++) w[t] = (const char*)matrix.weights + tiles[t] * tile_bytes(matrix);
         Floats totals[ROWS][TILES] = {};
         for (int64_t group = 0, at = 0; group < groups; group++, x++) {
             Ints exact[ROWS][TILES];
-            for_each (row, t) exact[row][t] = start(x[row * groups]);
-            for (int quad = 0; quad < GROUP / 4; quad++, at += sizeof(Register)) {
+            for_each (row, t) exact[row][t] = spread(x[row * groups].start);
+            for (int quad = 0; quad < GROUP / 4; quad++, at += sizeof(Ints)) {
                 for_unrolled (int t = 0; t < TILES; t++) {
-                    prefetch<sizeof(Register)>(w[t] + at);
-                    const Register weights = in_register(read<Register>(w[t] + at));
+                    prefetch<sizeof(Ints)>(w[t], pass.ahead_of(at));
+                    const Ints weights = in_register(raised(w[t] + at));
                     for_unrolled (int row = 0; row < ROWS; row++)
-                        exact[row][t] = add(exact[row][t], weights, four_codes(x[row * groups], quad));
+                        exact[row][t] = add_bytes(exact[row][t], weights, four_codes(x[row * groups], quad));
                 }
             }
             for_each (row, t) totals[row][t] += to_floats(exact[row][t]) * x[row * groups].scale;
@@ -180,44 +190,42 @@ struct Int4 : Integers {
     static constexpr int GROUP_BYTES = CODE_BYTES + 2 * LANES * sizeof(float16);
     static int64_t tile_bytes(const Matrix& matrix) { return length(matrix.inputs) * GROUP_BYTES; }
 
-#ifdef __AVX512VNNI__
-    static INLINE Register add(Register total, Ints w, Register x) {
-        return _mm512_dpbusd_epi32(total, (Register)w, x);
+    static INLINE void unpack(const char* group, Unpacked& to) {
+        for_unrolled (int quad = 0; quad < 4; quad++) {
+            const Ints both = read<Ints>(group + quad * sizeof(Ints));
+            to.quads[quad] = both & 0x0F0F0F0F;
+            to.quads[quad + 4] = both >> 4 & 0x0F0F0F0F;
+        }
+        to.scales = load((const float16*)(group + CODE_BYTES));
+        to.offsets = load((const float16*)(group + CODE_BYTES) + LANES);
     }
-    static INLINE Ints finish(Register total) { return (Ints)total; }
-#else
-    // 16 products of at most 15 x 127 fit in 16 bits.
-    static INLINE Register add(Register total, Ints w, Register x) {
-        return _mm256_add_epi16(total, _mm256_maddubs_epi16((Register)w, x));
-    }
-    static INLINE Ints finish(Register total) { return (Ints)_mm256_madd_epi16(total, _mm256_set1_epi16(1)); }
-#endif
 
     template <int ROWS, int TILES>
-    static void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Floats (*out)[MOST_TILES]) {
+    static NOT_INLINE void multiply(const Matrix& matrix, const int64_t* tiles, const Input* x, Pass pass,
+                                    Floats (*out)[MOST_TILES]) {
         const int64_t groups = length(matrix.inputs);
         const char* w[TILES];
         for_unrolled (int t = 0; t < TILES; t++) w[t] = (const char*)matrix.weights + tiles[t] * tile_bytes(matrix);
         Floats totals[ROWS][TILES] = {};
         for (int64_t group = 0, at = 0; group < groups; group++, x++, at += GROUP_BYTES) {
-            Register exact[ROWS][TILES] = {};
+            Ints exact[ROWS][TILES] = {};
             for (int quad = 0; quad < 4; quad++) {
                 for_unrolled (int t = 0; t < TILES; t++) {
-                    prefetch<sizeof(Ints)>(w[t] + at + quad * sizeof(Ints));
+                    prefetch<sizeof(Ints)>(w[t], pass.ahead_of(at + quad * sizeof(Ints)));
                     const Ints both = read<Ints>(w[t] + at + quad * sizeof(Ints));
                     const Ints low = both & 0x0F0F0F0F, high = both >> 4 & 0x0F0F0F0F;
                     for_unrolled (int row = 0; row < ROWS; row++) {
-                        exact[row][t] = add(exact[row][t], low, four_codes(x[row * groups], quad));
-                        exact[row][t] = add(exact[row][t], high, four_codes(x[row * groups], quad + 4));
+                        exact[row][t] = add_nibbles(exact[row][t], low, four_codes(x[row * groups], quad));
+                        exact[row][t] = add_nibbles(exact[row][t], high, four_codes(x[row * groups], quad + 4));
                     }
                 }
             }
             for_unrolled (int t = 0; t < TILES; t++) {
                 const float16* factors = (const float16*)(w[t] + at + CODE_BYTES);
-                prefetch<GROUP_BYTES - CODE_BYTES>(factors);
+                prefetch<GROUP_BYTES - CODE_BYTES>(w[t], pass.ahead_of(at + CODE_BYTES));
                 const Floats scales = load(factors), offsets = load(factors + LANES);
                 for_unrolled (int row = 0; row < ROWS; row++) {
-                    totals[row][t] += to_floats(finish(exact[row][t])) * (scales * x[row * groups].scale);
+                    totals[row][t] += to_floats(finish_nibbles(exact[row][t])) * (scales * x[row * groups].scale);
                     totals[row][t] += offsets * x[row * groups].total;
                 }
             }

@@ -1,9 +1,10 @@
-// A decode step in one parallel region: five phases a Llama's layer, with nothing but a barrier between them.
-// engines/decoder.py says what the three structs' fields mean, and engines/cpu.py mirrors them. Null or 0 is for none.
+// A decode step, or a part of a prefill, in one parallel region: a layer's phases have only a barrier between them.
+// engines/decoder.py says what the three structs' fields mean, and engines/cpu_step.py mirrors them.
+// Null or 0 is for none.
 
 #include "attention.h"
 #include "matmul.h"
-#include "team.h"
+#include "prompt_attention.h"
 
 struct Layer {
     Matrix query, key, value, output, gate, up, down;
@@ -23,14 +24,18 @@ struct Model {
 };
 
 struct Batch {
-    int64_t rows, capacity, threads;
-    Stored* const* cache;           // Keys and values of each layer in turn: [rows][KV heads][capacity][HEAD_WIDTH].
+    // The pass takes so many new tokens for each of these sequences, which are the cache's from the first on.
+    int64_t sequences, tokens, first_sequence, capacity;
+    Threads threads;
+    Method method;
+    Library library;
+    Stored* const* cache;  // Keys and values of each layer in turn: [sequences][KV heads][capacity][HEAD_WIDTH].
     const float* const* rotations;  // Of each layer, [capacity][rotary_width]: cosines, then sines.
     const float* query_scales;      // [capacity].
-    float* logits;                  // [rows][vocabulary].
+    float* logits;                  // [sequences][vocabulary], of the last token. Null leaves the head out.
     char* scratch;
-    // Null unless the model is sharded. It sums [rows][width] over the ranks, in place.
-    void (*all_reduce)(float*);
+    // Null unless the model is sharded. It sums so many values over the ranks, in place.
+    void (*all_reduce)(float*, int64_t);
     int64_t rank;
 };
 
@@ -58,22 +63,40 @@ int64_t choose(const float* logits, int64_t count) {
     return best;
 }
 
-// The sizes of a step, and where its working memory lies.
+// The sizes of a pass, and where its working memory lies. A row is one token of one sequence.
 struct Workspace {
+    const Model& model;
     const Batch& batch;
-    const Layer& like;
-    const int64_t rows = batch.rows, width = like.query.inputs, mlp_width = like.gate.outputs;
-    const int64_t kv_heads = like.key.outputs / HEAD_WIDTH, projected_width = like.query.outputs + 2 * like.key.outputs;
-    const int64_t most_stretches = stretches_for(rows * kv_heads, batch.threads);
-    const int64_t prepared_bytes = greater(greater(width, mlp_width), like.query.outputs) * sizeof(float);
+    const Layer& like = model.layers[0];
+    const int64_t tokens = batch.tokens, rows = batch.sequences * tokens, threads = batch.threads.count;
+    const int64_t width = like.query.inputs, mlp_width = like.gate.outputs, kv_heads = like.key.outputs / HEAD_WIDTH;
+    const int64_t projected_width = like.query.outputs + 2 * like.key.outputs;
+    const int64_t widest = greater(greater(width, mlp_width), like.query.outputs);
+    const int64_t most_stretches = tokens > 1 ? 0 : stretches_for(rows * kv_heads, threads);
+    // A prefill's head has few rows, and a quantized one is too large to restore for the library.
+    const Method head_method = tokens == 1 && (batch.method != LIBRARY || std::is_same_v<Head, Plain>)
+                                   ? batch.method
+                                   : usual_method(batch.sequences);
     int64_t bytes = 0;
-    Team::Taken* const taken = take<Team::Taken>(batch.threads);
+    Team::Taken* const taken = take<Team::Taken>(threads);
     float* const hidden = take<float>(rows * width);
     float* const change = take<float>(rows * width);
-    float* const projected = take<float>(rows * projected_width);
-    float* const gated = take<float>(rows * mlp_width);
+    // The projections have been used by the time that the MLP starts.
+    float *const projected = take<float>(rows * greater(projected_width, mlp_width)), *const gated = projected;
     Attended* const attended = take<Attended>(rows * kv_heads * most_stretches * HEADS_PER_KV);
-    char* const prepared = take<char>(greater(rows, batch.threads) * prepared_bytes);
+    char* const prepared = take<char>(greater(Products::prepared_bytes<Body>(rows, widest, threads),
+                                              Products::prepared_bytes<Head>(batch.sequences, width, threads)));
+    char* const for_library = take<char>(batch.method == LIBRARY ? library_bytes() : 0);
+    const Products body{batch.method, batch.library, prepared, for_library};
+    const Products head{head_method, batch.library, prepared, for_library};
+
+    int64_t library_bytes() const {
+        const int64_t most =
+            greater(Products::library_bytes<Body>(rows, greater(projected_width, 2 * mlp_width), width),
+                    Products::library_bytes<Body>(rows, width, widest));
+        return head_method == LIBRARY ? greater(most, Products::library_bytes<Head>(rows, model.head.outputs, 0))
+                                      : most;
+    }
 
     template <class T>
     T* take(int64_t count) {
@@ -90,31 +113,11 @@ struct Workspace {
     }
 };
 
-// Each thread has one.
+// Each thread that leads has one.
 class Step : Workspace {
-    const Model& model;
-    Team team{taken};
-
-    // `values_of(row)` gives a function from a column to a vector.
-    template <class Format, class Rows>
-    const typename Format::Input* prepare(int64_t inputs, Rows values_of) {
-        // One row takes less time than a barrier, so each thread makes its own copy.
-        const bool alone = rows == 1;
-        const auto to = (typename Format::Input*)(prepared + (alone ? team.me * prepared_bytes : 0));
-        const Range mine = alone ? Range{0, 1} : team.part(rows, team.me);
-        for (int64_t row = mine.first; row < mine.end; row++)
-            Format::prepare(to + row * Format::length(inputs), inputs, values_of(row));
-        if (!alone) team.barrier();
-        return to;
-    }
-
-    // For work that needs a whole row.
-    template <class Work>
-    void share_rows(Work work) {
-        const Range mine = team.part(rows, team.me);
-        for (int64_t row = mine.first; row < mine.end; row++) work(row);
-        team.barrier();
-    }
+    Team team;
+    // Of each sequence's first new token.
+    const int64_t position;
 
     // A function from a column to a vector of `x` under a norm, or as it is where there are no weights.
     INLINE auto under_norm(const float* x, int64_t count, const Stored* weights) const {
@@ -123,30 +126,31 @@ class Step : Workspace {
             [=](int64_t at) { return weights ? load(x + at) * scale * (load(weights + at) + offset) : load(x + at); };
     }
 
-    template <class Format>
-    const typename Format::Input* normalized(const Stored* weights) {
-        return prepare<Format>(width, [&](int64_t row) { return under_norm(hidden + row * width, width, weights); });
+    NOT_INLINE Inputs<Body> normalized(const Stored* weights) {
+        return {team, body, rows, width, [&](int64_t row) { return under_norm(hidden + row * width, width, weights); }};
+    }
+
+    NOT_INLINE Inputs<Body> as_they_are(const float* x, int64_t inputs, int64_t stride) {
+        return {team, body, rows, inputs,
+                [=](int64_t row) { return [=](int64_t at) { return load(x + row * stride + at); }; }};
     }
 
     // Adds a block's last product to the residual stream. One with a norm after it must be whole first.
-    void add_matmul(const Matrix& matrix, const Stored* norm, const Body::Input* x) {
+    NOT_INLINE void add_matmul(const Matrix& matrix, const Stored* norm, Inputs<Body> x) {
         float* const sums = norm ? change : hidden;
         const float scale = norm ? 1 : model.residual_scale;
         // The sum over the ranks must hold the residual once.
         const bool adds = !norm && !batch.rank;
-        const Matmul<Body> matmul(matrix, x, rows, team.size);
-        team.share(matmul.piece_count, [&](int64_t piece) {
-            matmul.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                float* to = sums + row * width + at;
-                store(to, adds ? load(to) + values * scale : values * scale);
-            });
+        Matmul<Body>(team, matrix, x).share(team, [=](int64_t row, int64_t at, Floats values) {
+            float* to = sums + row * width + at;
+            store(to, adds ? load(to) + values * scale : values * scale);
         });
         if (batch.all_reduce) {
-            if (team.me == 0) batch.all_reduce(sums);
+            if (team.me == 0) batch.all_reduce(sums, rows * width);
             team.barrier();
         }
         if (!norm) return;
-        share_rows([&](int64_t row) {
+        team.share(rows, [&](int64_t row) {
             const auto normed = under_norm(change + row * width, width, norm);
             float* to = hidden + row * width;
             for (int64_t at = 0; at < width; at += LANES)
@@ -155,18 +159,19 @@ class Step : Workspace {
     }
 
     void project(const Layer& layer) {
-        const auto x = normalized<Body>(layer.attention_norm);
-        const Matmul<Body> parts[] = {{layer.query, x, rows, 1}, {layer.key, x, rows, 1}, {layer.value, x, rows, 1}};
+        auto x = normalized(layer.attention_norm);
+        const Matmul<Body> parts[] = {{team, layer.query, x}, {team, layer.key, x}, {team, layer.value, x}};
         const int64_t columns[] = {0, layer.query.outputs, layer.query.outputs + layer.key.outputs};
-        team.share(parts[0].piece_count + 2 * parts[1].piece_count, [&](int64_t piece) {
-            int part = 0;
-            while (piece >= parts[part].piece_count) piece -= parts[part++].piece_count;
-            parts[part].run(piece, [&](int64_t row, int64_t at, Floats values) {
-                store(projected + row * projected_width + columns[part] + at, values);
-            });
-        });
+        team.share_runs([&](int64_t owner) { return parts[0].pieces_of(owner) + 2 * parts[1].pieces_of(owner); },
+                        [&](int64_t owner, int64_t piece) {
+                            int part = 0;
+                            while (piece >= parts[part].pieces_of(owner)) piece -= parts[part++].pieces_of(owner);
+                            parts[part].run(owner, piece, [&](int64_t row, int64_t at, Floats values) {
+                                store(projected + row * projected_width + columns[part] + at, values);
+                            });
+                        });
         if (!model.norms_span_heads) return;
-        share_rows([&](int64_t row) {
+        team.share(rows, [&](int64_t row) {
             const auto normalize = [&](float* heads, int64_t count, const Stored* weights) {
                 const auto normed = under_norm(heads, count, weights);
                 for (int64_t at = 0; at < count; at += LANES) store(heads + at, normed(at));
@@ -176,9 +181,10 @@ class Step : Workspace {
         });
     }
 
-    // `cosines` are one position's, and `half` is half the rotary width.
-    void rotate(const float* head, const Stored* norm, const float* cosines, int64_t half, float scale,
-                float* to) const {
+    NOT_INLINE void rotate(int64_t index, const float* head, const Stored* norm, int64_t position, float scale,
+                           float* to) const {
+        const int64_t half = model.layers[index].rotary_width / 2;
+        const float* cosines = batch.rotations[index] + position * 2 * half;
         const auto normed = under_norm(head, HEAD_WIDTH, model.norms_span_heads ? nullptr : norm);
         for (int at = 0; at < HEAD_WIDTH; at += LANES) store(to + at, normed(at) * scale);
         const float* sines = cosines + half;
@@ -190,123 +196,153 @@ class Step : Workspace {
         }
     }
 
-    // Returns the number of stretches.
-    int64_t attend_to_cache(const Layer& layer, Stored* const* cache, const float* rotations, int64_t position) {
-        const float* cosines = rotations + position * layer.rotary_width;
-        const float scale = model.attention_scale * (batch.query_scales ? batch.query_scales[position] : 1);
-        const int64_t half = layer.rotary_width / 2;
-        const int64_t seen = layer.window ? lesser(layer.window, position + 1) : position + 1;
-        const int64_t stretches = lesser(most_stretches, pieces(seen, 16)), oldest = position + 1 - seen;
-        team.share(rows * kv_heads * stretches, [&](int64_t piece) {
-            const int64_t stretch = piece % stretches, pair = piece / stretches, kv_head = pair % kv_heads;
-            const float* row = projected + pair / kv_heads * projected_width;
-            Stored *keys = cache[0] + pair * batch.capacity * HEAD_WIDTH,
-                   *values = cache[1] + pair * batch.capacity * HEAD_WIDTH;
-            if (stretch == stretches - 1) {  // No other reads the new position.
-                const float* fresh = row + layer.query.outputs + kv_head * HEAD_WIDTH;
-                float key[HEAD_WIDTH];
-                rotate(fresh, layer.key_norm, cosines, half, 1, key);
-                for (int at = 0; at < HEAD_WIDTH; at += LANES) {
-                    store(keys + position * HEAD_WIDTH + at, load(key + at));
-                    store(values + position * HEAD_WIDTH + at, load(fresh + layer.key.outputs + at));
-                }
-            }
-            Query queries[HEADS_PER_KV];
-            for (int head = 0; head < HEADS_PER_KV; head++)
-                rotate(row + (kv_head * HEADS_PER_KV + head) * HEAD_WIDTH, layer.query_norm, cosines, half, scale,
-                       queries[head]);
-            const int64_t first = oldest + seen * stretch / stretches, end = oldest + seen * (stretch + 1) / stretches;
-            attend(queries, keys + first * HEAD_WIDTH, values + first * HEAD_WIDTH, end - first, model.attention_cap,
-                   attended + piece * HEADS_PER_KV);
-        });
-        return stretches;
+    float* head_of(int64_t row, int64_t head) const { return projected + row * projected_width + head * HEAD_WIDTH; }
+
+    // A pair is a sequence and a KV head. `index` is the layer's.
+    Stored* cached(int64_t index, bool values, int64_t pair) const {
+        const int64_t in_cache = batch.first_sequence * kv_heads + pair;
+        return batch.cache[2 * index + values] + in_cache * batch.capacity * HEAD_WIDTH;
     }
 
-    void add_attention(const Layer& layer, int64_t stretches) {
-        const auto x = prepare<Body>(layer.output.inputs, [&](int64_t row) {
-            return [this, row, stretches](int64_t at) {
-                const int64_t head = at / HEAD_WIDTH, pair = row * kv_heads + head / HEADS_PER_KV;
-                return joined(attended + pair * stretches * HEADS_PER_KV + head % HEADS_PER_KV, stretches,
-                              at % HEAD_WIDTH / LANES);
-            };
+    void write_to_cache(int64_t index, int64_t pair, int64_t token) const {
+        const Layer& layer = model.layers[index];
+        const float* fresh = head_of(pair / kv_heads * tokens + token, kv_heads * HEADS_PER_KV + pair % kv_heads);
+        const int64_t start = (position + token) * HEAD_WIDTH;
+        Stored *const keys = cached(index, false, pair) + start, *const values = cached(index, true, pair) + start;
+        float key[HEAD_WIDTH];
+        rotate(index, fresh, layer.key_norm, position + token, 1, key);
+        for (int at = 0; at < HEAD_WIDTH; at += LANES) {
+            store(keys + at, load(key + at));
+            store(values + at, load(fresh + layer.key.outputs + at));
+        }
+    }
+
+    // A pair's queries are those of its first token, then those of the next.
+    float* query_of(int64_t pair, int64_t query) const {
+        return head_of(pair / kv_heads * tokens + query / HEADS_PER_KV,
+                       pair % kv_heads * HEADS_PER_KV + query % HEADS_PER_KV);
+    }
+
+    // Returns its position.
+    int64_t read_query(int64_t index, int64_t pair, int64_t query, float* to) const {
+        const int64_t at = position + query / HEADS_PER_KV;
+        const float scale = model.attention_scale * (batch.query_scales ? batch.query_scales[at] : 1);
+        rotate(index, query_of(pair, query), model.layers[index].query_norm, at, scale, to);
+        return at;
+    }
+
+    Inputs<Body> attend_for_one_token(int64_t index) {
+        const int64_t window = model.layers[index].window, seen = window ? lesser(window, position + 1) : position + 1;
+        const int64_t stretches = lesser(most_stretches, pieces(seen, 16)), oldest = position + 1 - seen;
+        team.share(rows * kv_heads * stretches, [&](int64_t piece) {
+            const int64_t stretch = piece % stretches, pair = piece / stretches;
+            if (stretch == stretches - 1) write_to_cache(index, pair, 0);  // No other reads the new position.
+            Query queries[HEADS_PER_KV];
+            for (int head = 0; head < HEADS_PER_KV; head++) read_query(index, pair, head, queries[head]);
+            const Range own = part_of(seen, stretch, stretches);
+            const int64_t start = (oldest + own.first) * HEAD_WIDTH;
+            attend(queries, cached(index, false, pair) + start, cached(index, true, pair) + start, own.size(),
+                   model.attention_cap, attended + piece * HEADS_PER_KV);
         });
-        add_matmul(layer.output, layer.attention_output_norm, x);
+        return {team, body, rows, like.output.inputs, [&](int64_t row) {
+                    return [this, row, stretches](int64_t at) {
+                        const int64_t head = at / HEAD_WIDTH, pair = row * kv_heads + head / HEADS_PER_KV;
+                        return joined(attended + pair * stretches * HEADS_PER_KV + head % HEADS_PER_KV, stretches,
+                                      at % HEAD_WIDTH / LANES);
+                    };
+                }};
+    }
+
+    // Each result takes its query's place.
+    Inputs<Body> attend_for_many_tokens(int64_t index) {
+        team.share(rows, [&](int64_t row) {
+            for (int64_t head = 0; head < kv_heads; head++)
+                write_to_cache(index, row / tokens * kv_heads + head, row % tokens);
+        });
+        const int64_t queries = tokens * HEADS_PER_KV, blocks = pieces(queries, PromptAttention::QUERIES);
+        team.share(batch.sequences * kv_heads * blocks, [&](int64_t piece) {
+            // Late blocks have more to do, so they take turns with early ones, and any run of pieces is about as long.
+            const int64_t pair = piece / blocks, turn = piece % blocks;
+            const int64_t first = (turn % 2 ? turn / 2 : blocks - 1 - turn / 2) * PromptAttention::QUERIES;
+            PromptAttention attention;
+            attention.run(
+                lesser<int64_t>(PromptAttention::QUERIES, queries - first),
+                [&](int query, float* to) { return read_query(index, pair, first + query, to); },
+                [&](int query) { return query_of(pair, first + query); }, cached(index, false, pair),
+                cached(index, true, pair), model.layers[index].window, model.attention_cap);
+        });
+        return as_they_are(projected, like.output.inputs, projected_width);
     }
 
     void gate(const Layer& layer) {
-        const auto x = normalized<Body>(layer.mlp_norm);
-        const Matmul<Body> gates(layer.gate, x, rows, team.size), ups(layer.up, x, rows, team.size);
-        team.share(gates.piece_count, [&](int64_t piece) {
-            gates.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                store(gated + row * mlp_width + at, activate(model.activation, values));
-            });
-            ups.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                store(gated + row * mlp_width + at, load(gated + row * mlp_width + at) * values);
-            });
-        });
+        auto x = normalized(layer.mlp_norm);
+        const Matmul<Body> gates(team, layer.gate, x), ups(team, layer.up, x);
+        team.share_runs([&](int64_t owner) { return gates.pieces_of(owner); },
+                        [&](int64_t owner, int64_t piece) {
+                            gates.run(owner, piece, [&](int64_t row, int64_t at, Floats values) {
+                                store(gated + row * mlp_width + at, activate(model.activation, values));
+                            });
+                            ups.run(owner, piece, [&](int64_t row, int64_t at, Floats values) {
+                                store(gated + row * mlp_width + at, load(gated + row * mlp_width + at) * values);
+                            });
+                        });
     }
 
-    void add_mlp(const Layer& layer) {
-        add_matmul(layer.down, layer.mlp_output_norm, prepare<Body>(mlp_width, [&](int64_t row) {
-                       return [x = gated + row * mlp_width](int64_t at) { return load(x + at); };
-                   }));
-    }
-
-    void write_logits() {
+    void choose_tokens(int64_t* chosen, float* their_logits) {
         const int64_t vocabulary = model.head.outputs;
-        const Matmul<Head> head(model.head, normalized<Head>(model.norm), rows, team.size);
-        team.share(head.piece_count, [&](int64_t piece) {
-            head.run(piece, [&](int64_t row, int64_t at, Floats values) {
-                values *= model.logit_scale;
-                if (model.logit_cap) values = soft_cap(values, model.logit_cap);
-                store(batch.logits + row * vocabulary + at, values, vocabulary - at);
-            });
+        Inputs<Head> x(team, head, batch.sequences, width, [&](int64_t sequence) {
+            return under_norm(hidden + ((sequence + 1) * tokens - 1) * width, width, model.norm);
+        });
+        Matmul<Head>(team, model.head, x).share(team, [&](int64_t row, int64_t at, Floats values) {
+            values *= model.logit_scale;
+            if (model.logit_cap) values = soft_cap(values, model.logit_cap);
+            store(batch.logits + row * vocabulary + at, values, vocabulary - at);
+        });
+        team.share(batch.sequences, [&](int64_t row) {
+            const float* logits = batch.logits + row * vocabulary;
+            chosen[row] = choose(logits, vocabulary);
+            their_logits[row] = logits[chosen[row]];
         });
     }
 
   public:
-    Step(const Model& model, const Batch& batch) : Workspace{batch, model.layers[0]}, model(model) {}
+    Step(const Model& model, const Batch& batch, Team team, int64_t position)
+        : Workspace{model, batch}, team(team), position(position) {}
 
-    void run(int64_t position, const int64_t* tokens, const float* embeddings, int64_t* chosen, float* their_logits) {
-        share_rows([&](int64_t row) {
+    NOT_INLINE void run(const int64_t* ids, const float* embeddings, int64_t* chosen, float* their_logits) {
+        team.share(rows, [&](int64_t row) {
             float* to = hidden + row * width;
-            if (tokens) {
-                Table::look_up(model.table, tokens[row], to);
+            if (ids) {
+                Table::look_up(model.table, ids[row], to);
                 for (int64_t at = 0; at < width; at += LANES) store(to + at, load(to + at) * model.table_scale);
             } else memcpy(to, embeddings + row * width, width * sizeof(float));
         });
         for (int64_t index = 0; index < model.layer_count; index++) {
             const Layer& layer = model.layers[index];
             project(layer);
-            const int64_t stretches = attend_to_cache(layer, batch.cache + 2 * index, batch.rotations[index], position);
-            add_attention(layer, stretches);
+            add_matmul(layer.output, layer.attention_output_norm,
+                       tokens == 1 ? attend_for_one_token(index) : attend_for_many_tokens(index));
             gate(layer);
-            add_mlp(layer);
+            add_matmul(layer.down, layer.mlp_output_norm, as_they_are(gated, mlp_width, mlp_width));
         }
-        write_logits();
-        const Range mine = team.part(rows, team.me);
-        for (int64_t row = mine.first; row < mine.end; row++) {
-            const float* logits = batch.logits + row * model.head.outputs;
-            chosen[row] = choose(logits, model.head.outputs);
-            their_logits[row] = logits[chosen[row]];
-        }
+        if (batch.logits) choose_tokens(chosen, their_logits);
     }
 };
 
 }  // namespace
 
-extern "C" int64_t scratch_bytes(const Model* model, const Batch* batch) {
-    return Workspace{*batch, model->layers[0]}.bytes;
-}
+extern "C" int64_t scratch_bytes(const Model* model, const Batch* batch) { return Workspace{*model, *batch}.bytes; }
 
-// It takes tokens or, where those are null, their embeddings.
-// Returns 0, having done nothing, if a token or the position is out of range.
-extern "C" int step(const Model* model, const Batch* batch, int64_t position, const int64_t* tokens,
+// It takes ids or, where those are null, their embeddings.
+// Returns 0, having done nothing, if an id or the position is out of range.
+extern "C" int step(const Model* model, const Batch* batch, int64_t position, const int64_t* ids,
                     const float* embeddings, int64_t* chosen, float* their_logits) {
-    if (position < 0 || position >= batch->capacity) return 0;
-    for (int64_t row = 0; tokens && row < batch->rows; row++)
-        if (tokens[row] < 0 || tokens[row] >= model->table.outputs) return 0;
-#pragma omp parallel num_threads(batch->threads)
-    Step(*model, *batch).run(position, tokens, embeddings, chosen, their_logits);
+    if (position < 0 || position + batch->tokens > batch->capacity) return 0;
+    for (int64_t row = 0; ids && row < batch->sequences * batch->tokens; row++)
+        if (ids[row] < 0 || ids[row] >= model->table.outputs) return 0;
+    auto run = [&](Team team) { Step(*model, *batch, team, position).run(ids, embeddings, chosen, their_logits); };
+    Team::Taken* const taken = Workspace{*model, *batch}.taken;
+    if (batch->method == LIBRARY) run(Team::led_by_caller(batch->threads, taken));
+    else Team::run(batch->threads, taken, run);
     return 1;
 }

@@ -196,10 +196,6 @@ class Target(ABC):
         """None if it has matrix units for fp8."""
         return "fp8 runs only on an NVIDIA GPU of compute capability 8.9 or later, such as an L4 or an H100"
 
-    def outruns_own_kernels(self, dtype: torch.dtype, rows: int) -> bool:
-        """Whether torch's matmuls use units that those kernels do not, and this many rows can fill them."""
-        return False
-
     def capture(self, step: Callable[[], Output]) -> Callable[[], Output]:
         """Record the step's kernels. Each call of the result runs them again, on the same addresses."""
         raise NotImplementedError

@@ -143,9 +143,21 @@ def allowed_cpus() -> set[int]:
 
 def _cores(cpus: Collection[int]) -> list[list[int]]:
     """The hyperthreads of each physical core, with the cores of one NUMA node together."""
-    folders = {cpu: ROOT / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
-    by_node = sorted(cpus, key=lambda cpu: ([each.name for each in folders[cpu].glob("node[0-9]*")], cpu))
-    return grouped(by_node, lambda cpu: read_system_file(folders[cpu] / "topology/thread_siblings_list") or cpu)
+    by_node = sorted(cpus, key=lambda cpu: (_node(cpu), cpu))
+    return grouped(by_node, lambda cpu: read_system_file(_cpu_folder(cpu) / "topology/thread_siblings_list") or cpu)
+
+
+def _cpu_folder(cpu: int) -> Path:
+    return ROOT / f"sys/devices/system/cpu/cpu{cpu}"
+
+
+def _node(cpu: int) -> str:
+    return "".join(each.name for each in _cpu_folder(cpu).glob("node[0-9]*"))
+
+
+def numa_nodes() -> int:
+    """Those that the allowed CPUs are on."""
+    return len(set(map(_node, allowed_cpus())))
 
 
 def cpu_shares(count: int) -> list[set[int]]:
@@ -270,9 +282,13 @@ class InstructionSet(NamedTuple):
     lanes: int
     # As /proc/cpuinfo names them.
     features: tuple[str, ...]
+    # For Arm, whose compilers take one flag for all.
+    march: str | None = None
 
     @property
     def compiler_flags(self) -> list[str]:
+        if self.march:
+            return [f"-march={self.march}"]
         return [f"-m{feature.replace('_', '')}" for feature in self.features]
 
 
@@ -281,12 +297,16 @@ VNNI = InstructionSet(
     "AVX-512 VNNI", 16, (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
 )
 BF16 = InstructionSet("AVX-512 VNNI BF16", 16, (*VNNI.features, "avx512_bf16"))
-# By torch's own level, which ATEN_CPU_CAPABILITY can lower. The best is first.
+NEON = InstructionSet("NEON dot product", 4, ("asimd", "asimddp"), "armv8.2-a+dotprod")
+I8MM = InstructionSet("NEON i8mm", 4, (*NEON.features, "i8mm"), "armv8.2-a+dotprod+i8mm")
+# The best is first.
+INSTRUCTION_SETS = (BF16, VNNI, AVX2, I8MM, NEON)
+# By torch's own level, which ATEN_CPU_CAPABILITY can lower. On Arm every level has NEON.
 _ALLOWED = {"AVX512": (BF16, VNNI, AVX2), "AVX2": (AVX2,)}
 
 
 def best_instruction_set(torch_capability: str, features: Collection[str]) -> InstructionSet | None:
-    allowed = _ALLOWED.get(torch_capability, ())
+    allowed = _ALLOWED.get(torch_capability, (I8MM, NEON))
     return next((each for each in allowed if all(feature in features for feature in each.features)), None)
 
 

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from genbench.core.errors import Unsupported
-from genbench.engines import cpu
+from genbench.engines import cpu, cpu_step
 from genbench.engines.cache import CachedModel
-from genbench.engines.cpu import CppStep
+from genbench.engines.cpu_step import CppStep
 from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.loop import CompiledEngine
-from genbench.targets import host
 from genbench.targets.cpu.target import CpuTarget
 from genbench.workloads.text.spec import paybacks
 from support.buggy_engines import poison_cache
@@ -115,7 +114,7 @@ def test_one_build_serves_every_length_and_batch(llama):
 
 
 def test_a_search_for_the_largest_batch_leaves_the_build_to_the_timed_case(llama, monkeypatch):
-    monkeypatch.setattr(cpu, "build", lambda *_, **__: pytest.fail("the probe built the kernel"))
+    monkeypatch.setattr(cpu_step, "build", lambda *_, **__: pytest.fail("the probe built the kernel"))
     engine = engine_for(llama)
     steps = []
     monkeypatch.setattr(CachedModel, "extend", lambda _, ids, start, cache: steps.append((start, cache[0].shape)))
@@ -153,7 +152,7 @@ def test_a_kernel_that_fails_gives_way_to_the_general_path_with_a_warning(llama,
         raise Unsupported("c++ cannot build it.")
 
     if fault == "no build":
-        monkeypatch.setattr(cpu, "build", refuse)
+        monkeypatch.setattr(cpu_step, "build", refuse)
     elif fault == "NaN":
         monkeypatch.setattr(CppStep, "__call__", lambda self, *_: self.logits.fill_(torch.nan))
     else:
@@ -181,12 +180,3 @@ def test_a_step_that_is_a_tenth_off_is_refused_in_any_precision(tmp_path, monkey
     step = CppStep.__call__
     monkeypatch.setattr(CppStep, "__call__", lambda self, *given: (step(self, *given), self.logits.mul_(1.1)))
     assert "other logits" in why_not()
-
-
-@pytest.mark.slow
-def test_large_bfloat16_batches_are_left_to_a_cpus_matrix_units(llama, monkeypatch, traced_only):
-    features = host.cpu_features() | {"amx_bf16"}
-    monkeypatch.setattr(host, "cpu_features", lambda: features)
-    large, small = run_cases(model=llama, engine="compiled", dtype="bfloat16", batch_size="16,15")
-    assert (large.observed["decode_kernel"], large.warnings) == ("torch.compile", [])
-    assert "matrix units" in large.observed["no_fused_step"] and "fused step" in small.observed["decode_kernel"]

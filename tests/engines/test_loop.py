@@ -51,8 +51,8 @@ def test_every_engine_gives_each_row_the_tokens_of_that_prompt_run_alone(tmp_pat
     assert cases[2].samples[0].warmup == [], "it compiled while being timed"
 
 
-def test_one_new_token_is_not_called_compiled(llama):
-    (case,) = run_cases(model=llama, new_tokens=1)
+def test_one_new_token_is_not_called_compiled_on_the_general_path(tmp_path):
+    (case,) = run_cases(model=save_checkpoint(tmp_path, "gpt2"), new_tokens=1)
     assert (case.status, case.variant.engine) == ("ok", "eager")
     assert "no compiled code would run" in case.fallbacks[0].reason
 
@@ -126,9 +126,9 @@ def test_nan_in_one_row_makes_the_case_invalid(faulty, engine):
     assert {metric.value for metric in case.metrics.values()} == {None}
 
 
-@pytest.mark.parametrize(("family", "engine"), [("llama", "compiled"), ("gemma2", "eager"), ("gpt2", "eager")])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize(("room", "rows"), [(1_500_000, 3), (250_000, 1)])
-def test_prefill_is_chunked_where_memory_is_short(tmp_path, monkeypatch, family, engine, room, rows):
+def test_prefill_is_chunked_where_memory_is_short(tmp_path, monkeypatch, family, room, rows):
     monkeypatch.setattr(parts, "activation_bytes_per_token", lambda *_, **__: 6000)
 
     def limit(target):
@@ -136,7 +136,7 @@ def test_prefill_is_chunked_where_memory_is_short(tmp_path, monkeypatch, family,
 
     folder = save_checkpoint(tmp_path, family)
     whole, chunked = run_cases(
-        model=folder, engine=f"generate,{engine}", batch_size=5, prompt_tokens=37, adjust_target=limit
+        model=folder, engine="generate,eager", batch_size=5, prompt_tokens=37, adjust_target=limit
     )
     tokens = 37 if rows > 1 else 19
     observed = [chunked.observed[f"prefill_{name}"] for name in ("chunk_rows", "chunk_tokens", "chunks")]

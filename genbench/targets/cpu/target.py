@@ -19,7 +19,6 @@ from genbench.targets.host import EnergyMeter, InstructionSet, read_system_file
 
 # The kernel and the allocator need some of what looks free.
 _GUARDED_SHARE = 0.9
-_AMX_TILE_ROWS = 16
 # All that oneDNN says when a limit refuses it the memory for its generated code.
 _NO_PRIMITIVE = "could not create a primitive"
 
@@ -141,9 +140,6 @@ class CpuTarget(Target):
 
     def kernel_instructions(self) -> InstructionSet | None:
         return host.best_instruction_set(torch.backends.cpu.get_cpu_capability(), host.cpu_features())
-
-    def outruns_own_kernels(self, dtype: torch.dtype, rows: int) -> bool:
-        return dtype == torch.bfloat16 and rows >= _AMX_TILE_ROWS and "amx_bf16" in host.cpu_features()
 
     def make_resident(self, tensors: list[torch.Tensor]) -> None:
         # Weights may be mapped from their file, and are then read only when first used.
