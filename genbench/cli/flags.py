@@ -9,7 +9,7 @@ from click.shell_completion import CompletionItem
 from genbench.cli.completion import Completer, complete_folder, complete_words
 from genbench.core.options import BATCH_SIZE, MODEL, Option
 from genbench.core.shapes import PREFIX
-from genbench.plan.sweep import OPTIONS
+from genbench.plan.sweep import OPTIONS, command_options
 from genbench.workloads import WORKLOADS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ _COMMAND_FLAGS: dict[str, Callable[[Any], Any]] = {
 
 def run_flags(workload: str | None = None, *, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """One workload's flags with their defaults, or else those of them all."""
-    options = WORKLOADS[workload].options if workload else OPTIONS
+    options = command_options(workload) if workload else OPTIONS
     flags = {name: _flag(option, workload) for name, option in options.items() if name != "workload"} | _COMMAND_FLAGS
 
     def decorate(command: Command) -> Command:

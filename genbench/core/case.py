@@ -46,6 +46,11 @@ class Work(Data):
         return 1
 
     @property
+    def output_steps(self) -> int:
+        """How many times a row chooses its tokens."""
+        return self.steps
+
+    @property
     def prompt_length(self) -> int | None:
         return None
 
@@ -139,7 +144,7 @@ class ModelFacts(Data):
 
 
 Status = Literal["pending", "ok", "oom", "unsupported", "invalid", "timeout", "error", "skipped"]
-Fault = Literal["dropped_cache", "restarted_positions"]
+Fault = Literal["dropped_cache", "restarted_positions", "no_guidance", "wrong_delay"]
 TokenRows = list[list[int]]
 RetryOnResume = Annotated[
     bool, Field(exclude_if=not_, description="Present, and true, if a fault of the host cost it its files.")

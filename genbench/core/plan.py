@@ -43,7 +43,7 @@ class Prompt(FrozenData):
     name: str
     key: str = Field(description="Its content's key in the plan's `prompts`.")
     path: Sensitive | None = Field(default=None, description="Its file; null for a pipe. It is no part of a case's id.")
-    builtin: bool = Field(default=False, description="Whether it comes with genbench, and so is no secret.")
+    builtin: bool = Field(default=False, description="Whether it is no secret: it is built in, or from --prompt.")
 
 
 class Request(FrozenData):

@@ -20,7 +20,12 @@ _LAST_DIGIT = 2**-7
 # One row stands for all, so a fault counts as shown only if it is over the limit by this factor.
 _CLEARLY_OVER = 2
 _FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
-_FAULTS = {"dropped_cache": "a dropped cache", "restarted_positions": "wrong positions"}
+_FAULTS = {
+    "dropped_cache": "a dropped cache",
+    "restarted_positions": "wrong positions",
+    "no_guidance": "a lack of guidance",
+    "wrong_delay": "a wrong delay",
+}
 
 ENGINE_REMEDY = "Try --engine generate, or a wider --dtype."
 NOT_SCORED_YET = "not scored yet. Run `genbench verify` on this report"
@@ -128,10 +133,12 @@ def caveats(case: Case) -> list[str]:
     if quality.verdict != "pass" or quality.worst_window_nats is None:
         return []
     # A row that is shorter than the window has fewer steps in which to show a fault.
-    found = [f"under {WINDOW} new tokens, the output check can miss a fault"] if case.work.steps < WINDOW else []
+    is_short = case.work.output_steps < WINDOW
+    found = [f"under {WINDOW} new tokens, the output check can miss a fault"] if is_short else []
     if quality.blind_to:
         faults = " or ".join(_FAULTS[each] for each in quality.blind_to)
-        found.append(f"on these random weights, the output check would not show {faults}")
+        weights = "random weights" if case.model.random_weights else "weights"
+        found.append(f"on these {weights}, the output check would not show {faults}")
     if quality.unscored_rows:
         found.append(f"the output check had no time for {plural(quality.unscored_rows, 'row')}")
     if quality.engine_regret_nats is None and case.variant.quantization in _FOUR_BITS:

@@ -180,6 +180,8 @@ class WorkloadSpec:
     # What --model takes, in words, and the names that it takes after `shape:`.
     model_examples: str
     shapes: tuple[str, ...] = ()
+    # If it runs only shapes: the workload that a sweep of checkpoints becomes. Its command takes that one's flags too.
+    checkpoints_go_to: str | None = None
 
     # In the order of the report. Those of setup and memory follow, and then the shares and the cost.
     own_metrics: tuple[Metric, ...]

@@ -238,7 +238,7 @@ class Suite:
 
     def plan(self, flags: Values) -> Plan:
         """It holds every target's cases, so that it is the same on every machine."""
-        check_flags(flags, self.file.workloads)
+        check_flags(flags, dict.fromkeys(self._workload(run, flags) for run in self.file.runs))
         sweeps = (sweep for run in self.file.runs for sweep in self._sweeps(run, flags))
         written = {key for layer in (self.file.defaults, *self.file.runs) for key in layer.values}
         with flags_as_keys(written - flags.keys()):
@@ -247,10 +247,13 @@ class Suite:
             self._price_each_target(plan)
         return plan
 
+    def _workload(self, run: Layer, flags: Values) -> str:
+        written = self.file.defaults.values | run.values
+        return workload_of(written | {"model": flags.get("model") or written.get("model")})
+
     def _sweeps(self, run: Layer, flags: Values) -> Iterator[Sweep]:
         """One for each group of targets that run it alike."""
-        defaults = self.file.defaults
-        workload = workload_of(defaults.values | run.values)
+        defaults, workload = self.file.defaults, self._workload(run, flags)
         common = layered(workload, defaults.values, run.values, flags)
         # The common one leads, so that the order of its cases is the one that was written.
         groups: list[tuple[Values, list[TargetName]]] = [(common, [])]

@@ -46,13 +46,27 @@ OPTIONS = _every_option()
 
 
 def workload_of(run: Values) -> str:
-    return str(run.get("workload") or DEFAULT_WORKLOAD)
+    spec = WORKLOADS[str(run.get("workload") or DEFAULT_WORKLOAD)]
+    models = [_as_meant(model, spec) for model in run.get("model") or ()]
+    has_checkpoints = bool(models) and all(model.kind != "shape" for model in models)
+    return spec.checkpoints_go_to if spec.checkpoints_go_to and has_checkpoints else spec.name
+
+
+def command_options(workload: str) -> dict[str, Option]:
+    """Its own, and those of the workload that its checkpoints go to."""
+    spec = WORKLOADS[workload]
+    others = WORKLOADS[spec.checkpoints_go_to].work_options if spec.checkpoints_go_to else ()
+    return {option.name: option for option in (*spec.work_options, *others)} | spec.options
 
 
 def why_foreign(name: str, workloads: Collection[str]) -> str | None:
     """The end of a refusal, if none of the workloads takes this option."""
     if name == "workload" or any(name in WORKLOADS[workload].options for workload in workloads):
         return None
+    if any(name in command_options(workload) for workload in workloads):
+        return "is for a checkpoint, and does not apply to a shape. Drop it"
+    if any(spec.checkpoints_go_to in workloads and name in spec.options for spec in WORKLOADS.values()):
+        return f"is for a shape, and does not apply to the {' or '.join(workloads)} workload. Drop it"
     return f"does not apply to the {' or '.join(workloads)} workload. Drop it"
 
 
@@ -140,14 +154,18 @@ def check_model(model: ModelRef, spec: WorkloadSpec) -> None:
     spec.check_model(model)
 
 
+def _as_meant(model: ModelRef, spec: WorkloadSpec) -> ModelRef:
+    """A shape may be named without its prefix, unless it is a language model's, whose name may be a Hub id too."""
+    if model.kind == "hub" and model.name.lower() in {*spec.shapes} - {*shapes.NAMED_SHAPES}:
+        return ModelRef(kind="shape", name=shapes.PREFIX + model.name.lower(), random_weights=True)
+    return model
+
+
 def _models(run: Values, spec: WorkloadSpec) -> list[ModelRef]:
     if "model" not in run:
         raise BadInput(f"no model was named. Add --model with {spec.model_examples}.")
     models = []
-    for model in run["model"]:
-        # A language model's name may be a Hub id too.
-        if model.kind == "hub" and model.name.lower() in {*spec.shapes} - {*shapes.NAMED_SHAPES}:
-            model = ModelRef(kind="shape", name=shapes.PREFIX + model.name.lower(), random_weights=True)
+    for model in (_as_meant(model, spec) for model in run["model"]):
         check_model(model, spec)
         models.append(model.model_copy(update={"random_weights": True}) if run.get("random_weights") else model)
     return spec.models(run, models)

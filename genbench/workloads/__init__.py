@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _FOLDERS = (
     "text",
     "audio",
+    "music",
     "vocoder",
     "train",
     "serve",

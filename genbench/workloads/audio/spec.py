@@ -52,6 +52,11 @@ def parse_audio_shape(reference: str) -> Shape:
     return replace(sized_shape(sizes, _AUDIO_SHAPES), positions=2**16)
 
 
+def frames_in(duration_s: float, frame_rate: float) -> int:
+    """Rounded up. Without the `round`, float error would make 0.28 s at 25 Hz come to 8 frames."""
+    return max(1, math.ceil(round(duration_s * frame_rate, 6)))
+
+
 class AudioWork(Work):
     """Audio tokens from a codebook GPT. A row of the batch is one stream of audio, whatever its guidance."""
 
@@ -67,8 +72,7 @@ class AudioWork(Work):
 
     @property
     def frames(self) -> int:
-        """Rounded up. Without the `round`, float error would make 0.28 s at 25 Hz come to 8 frames."""
-        return max(1, math.ceil(round(self.duration_s * self.frame_rate, 6)))
+        return frames_in(self.duration_s, self.frame_rate)
 
     @property
     def audio_s(self) -> float:
@@ -139,7 +143,7 @@ class AudioRequest(Request):
         return super().model_key(), self.streams
 
 
-# The vocoder workload shares these four.
+# The music and vocoder workloads share these.
 AUDIO_RATE = Rate(
     name="audio_s_per_s",
     unit="s/s",
@@ -174,21 +178,24 @@ PER_STREAM = PerUser("rtfx", "times real time", "times real time, for each strea
 
 class AudioSpec(WorkloadSpec):
     name = "audio"
-    help = """Measure audio-token generation, on a codebook GPT.
+    help = """Measure a MusicGen checkpoint, or a codebook GPT's audio tokens.
 
-    Its shapes, and the 2,048 entries of a codebook, are genbench's own stand-ins for real models.
+    A checkpoint runs from text to waveform, with the flags and defaults of `genbench music`. The shapes, and the 2,048
+    entries of their codebooks, are genbench's own stand-ins for real models.
     """
     request, work = AudioRequest, AudioWork
 
     work_options = (
         replace(
-            MODEL, help="shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH, on random weights. Repeatable."
+            MODEL,
+            help="A MusicGen's Hub id or folder; or shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH, on "
+            "random weights. Repeatable.",
         ),
-        replace(PROMPT_TOKENS, help="Tokens in each text prefix."),
+        replace(PROMPT_TOKENS, help="Tokens in each text prefix of a shape."),
         Option("duration", "LIST", "Seconds of audio in each stream.", values.durations, "sweep", 4),
         replace(BATCH_SIZE, help="Streams at once; max finds the most that fit."),
-        Option("frame_rate", "N", "Audio frames a second.", values.amount, default=25),
-        Option("codebooks", "N", "Tokens in each audio frame.", partial(values.whole_number, most=256), default=12),
+        Option("frame_rate", "N", "Audio frames a second, for a shape.", values.amount, default=25),
+        Option("codebooks", "N", "Tokens in a shape's frame.", partial(values.whole_number, most=256), default=12),
         Option("codebook_lag", "N", "Codebook k runs k times this many steps late.", values.zero_or_more, default=1),
         Option(
             "semantic_lead",
@@ -200,15 +207,18 @@ class AudioSpec(WorkloadSpec):
         Option(
             "guidance",
             "N",
-            "Rows for each audio stream: 1 is conditional, 2 adds an unconditional, and 3 a negative one.",
+            "Rows for each stream of a shape: 1 is conditional, 2 adds an unconditional, and 3 a negative one.",
             partial(values.whole_number, most=3),
             default=3,
         ),
     )
     without = ("tensor_parallel", "cores", "sequence_length")
-    overrides = (changed("engine", help="auto is the target's tuned one. Of: auto, eager, compiled."),)
-    model_examples = "a shape, such as shape:12x12x768 or shape:audio-3b"
+    overrides = (
+        changed("engine", help="auto is the target's tuned one. Of: auto, eager, compiled; for MusicGen, generate."),
+    )
+    model_examples = "a MusicGen checkpoint, or a shape such as shape:12x12x768 or shape:audio-3b"
     shapes = tuple(_AUDIO_SHAPES)
+    checkpoints_go_to = "music"
 
     rate, time, energy, cost = AUDIO_RATE, E2E, AUDIO_ENERGY, AUDIO_COST
     own_metrics = (
@@ -271,10 +281,7 @@ class AudioSpec(WorkloadSpec):
 
     def check_model(self, model: ModelRef) -> None:
         if model.kind != "shape":
-            raise BadInput(
-                f"{model.name} is not a shape, and the codebook GPT has no checkpoint format. "
-                "Use shape:audio-3b, shape:audio-7b or shape:LAYERSxHEADSxWIDTH."
-            )
+            raise BadInput(f"{model.name} is not a shape, and does other work than one. Give it a run of its own.")
         super().check_model(model)
 
     def findings(self, cases: Sequence[Case], labels: Sequence[Labels]) -> Iterator[str]:
@@ -292,14 +299,18 @@ class AudioSpec(WorkloadSpec):
         return {}
 
     def charts(self, limits: Sequence[str], ceiling: CeilingKind) -> Iterator[ChartSpec]:
-        caption = "Higher is better. From 1, each stream is made as fast as it plays."
-        title = "Audio: speed against batch size"
-        yield ChartSpec("audio-batch", title, caption, BATCH_AXIS, "rtfx", wants_a_curve=True)
-        title = "Audio: speed against duration"
-        duration = SizeAxis("duration_s", "seconds of audio", "--duration 10,30,60")
-        yield ChartSpec("audio-duration", title, caption, duration, "rtfx", by_all_but("seconds"), wants_a_curve=True)
-        title = f"Audio: share of the {ceiling} bandwidth"
-        yield ChartSpec("audio-bandwidth", title, BANDWIDTH_CAPTION, BATCH_AXIS, "bandwidth_utilization")
+        return charts_of(self.name, ceiling, "10,30,60")
+
+
+def charts_of(workload: str, ceiling: CeilingKind, durations: str) -> Iterator[ChartSpec]:
+    name, caption = workload.capitalize(), "Higher is better. From 1, each stream is made as fast as it plays."
+    title = f"{name}: speed against batch size"
+    yield ChartSpec(f"{workload}-batch", title, caption, BATCH_AXIS, "rtfx", wants_a_curve=True)
+    title = f"{name}: speed against duration"
+    duration = SizeAxis("duration_s", "seconds of audio", f"--duration {durations}")
+    yield ChartSpec(f"{workload}-duration", title, caption, duration, "rtfx", by_all_but("seconds"), wants_a_curve=True)
+    title = f"{name}: share of the {ceiling} bandwidth"
+    yield ChartSpec(f"{workload}-bandwidth", title, BANDWIDTH_CAPTION, BATCH_AXIS, "bandwidth_utilization")
 
 
 def _largest_in_real_time(valid: list[Case], group: list[Case]) -> str:

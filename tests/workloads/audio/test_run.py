@@ -184,7 +184,7 @@ def test_the_streams_are_part_of_the_model_and_the_duration_is_not():
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ({"model": "owner/name"}, "no checkpoint format"),
+        ({"model": ["shape:2x4x64", "owner/name"]}, "a run of its own"),
         ({"model": "shape:llama-3.1-8b"}, "for `genbench text`"),
         ({"workload": "text", "model": "shape:audio-3b", "duration": None, "codebooks": None}, "`genbench audio`"),
         ({"new_tokens": 5}, "--new-tokens does not apply to the audio workload"),

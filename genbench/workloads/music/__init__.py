@@ -1,0 +1,1 @@
+"""Music from a text prompt, on a MusicGen checkpoint."""
