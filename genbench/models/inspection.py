@@ -66,6 +66,8 @@ def inspect_codebook_model(ref: ModelRef, body: Shape, streams: int, entries: in
 
 def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelInfo:
     ref = source.ref
+    if str(source.config.get("model_type")).startswith("musicgen"):
+        raise ModelUnavailable(f"{ref.name} is a MusicGen model, which makes music and not text. Use `genbench audio`.")
     config, skeleton = _outline(source, trust_remote_code)
     if source.config.get("is_encoder_decoder"):
         raise ModelUnavailable(f"{ref.name} is an encoder-decoder model. Name a causal language model.")

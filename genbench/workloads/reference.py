@@ -125,7 +125,7 @@ class _Scorer:
             return self._sensitivities[key]
         prompt, inputs, _ = self._tensors([row])
         right, inputs = self._scored_logits([row])[:, :WINDOW].clone(), inputs[:, : WINDOW - 1]
-        with _rounding(self._model, variant):
+        with rounding(self._model, variant):
             noise = float((self._logits(prompt, inputs) - right).square().mean().sqrt())
         # Neither fault touches the first token, which the prefill gives.
         wrong: dict[Fault, torch.Tensor] = {"dropped_cache": right.clone()}
@@ -195,7 +195,7 @@ def _largest(logits: torch.Tensor) -> list[list[float]]:
 
 
 @contextmanager
-def _rounding(model: Any, variant: Variant) -> Iterator[None]:
+def rounding(model: Any, variant: Variant) -> Iterator[None]:
     """Round as a correct engine may: outputs to bfloat16, and linear layers' inputs as the variant does."""
     in_groups = variant.quantization_scheme == "dynamic"
     to_int8 = in_groups or variant.quantization == "bnb-int8"

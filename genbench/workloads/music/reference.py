@@ -19,7 +19,7 @@ from genbench.models.info import ModelInfo
 from genbench.models.musicgen import restore_musicgen
 from genbench.targets.base import Target
 from genbench.workloads.music.spec import MusicWork
-from genbench.workloads.reference import _rounding as rounding
+from genbench.workloads.reference import rounding
 
 # float16, and TF32 where a GPU uses it for float32, keep three bits more than bfloat16.
 _FINER_THAN_BFLOAT16 = 2**-3

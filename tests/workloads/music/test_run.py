@@ -200,7 +200,9 @@ def test_bad_input(mono, flags, phrase):
         resolve(**ASKED | {"model": mono, "engine": "eager"} | flags)
 
 
-def test_a_language_model_is_sent_to_text(llama):
+def test_each_kind_of_model_is_sent_to_its_own_command(mono, llama):
+    with pytest.raises(BadInput, match="`genbench audio`"):
+        resolve(model=mono)
     with pytest.raises(BadInput, match=r"a llama model, not a whole MusicGen.*`genbench text`"):
         resolve(workload="audio", model=llama)
 
