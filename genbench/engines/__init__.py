@@ -1,7 +1,7 @@
 """Engines turn prompts into tokens. They keep no clock: the runner times them all alike.
 
 `generate` and `neuron` call a library's loop. `eager` and `compiled` run our own on a KV cache, a prefill and a decode
-step (parts.py). `compiled` takes those from cpu.py or gpu.py for a Llama-like model, and otherwise from inductor.py.
+step (parts.py). `compiled` takes those from cpu.py or gpu.py for a model of families.py, and else from inductor.py.
 """
 
 from pkgutil import resolve_name

@@ -1,4 +1,4 @@
-"""A Llama-like model's prefill and decode step on Triton kernels, each autotuned, and replayed as CUDA graphs."""
+"""A Decoder's prefill and decode step on Triton kernels, each autotuned, and replayed as CUDA graphs."""
 
 import json
 import os
@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from genbench.core.base import digest
 from genbench.core.case import Compilation
@@ -18,19 +17,13 @@ from genbench.core.errors import Unsupported, summarize
 from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache, rows_of, zeroed
 from genbench.engines.check import Forward, require_row
-from genbench.engines.decoder import Decoder, Linear
+from genbench.engines.decoder import Decoder, Layer, Linear
 from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.inductor import is_resource_error
 from genbench.engines.parts import ChunkPlan, GraphedPrefill, GraphedStep, Parts, check_replay
+from genbench.kernels.gpu_attention import Attention, Scores, attention_kernels, plain_attention, prompt_attention
 from genbench.kernels.gpu_fp8 import restore_fp8, round_to_fp8
-from genbench.kernels.gpu_layers import (
-    Attention,
-    add_and_norm,
-    attention_kernels,
-    gate,
-    plain_attention,
-    rotate_and_cache,
-)
+from genbench.kernels.gpu_layers import Norm, add_and_norm, gate, rotate_and_cache
 from genbench.kernels.gpu_matmul import Matmul, Matrix, matmul_kernels
 from genbench.models import integer
 from genbench.targets.base import Target
@@ -52,6 +45,13 @@ _REFERENCE_BLOCK = 4096
 # Of a candidate's result.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _ROUNDS, _ROUND_S = 3, 0.002
+
+
+class PositionTables(NamedTuple):
+    """As a Decoder gives them for one case."""
+
+    rotations: list[torch.Tensor | None]
+    query_scales: torch.Tensor | None
 
 
 class Autotuner:
@@ -141,11 +141,11 @@ class TritonDecoder:
         ids: torch.Tensor,
         start: torch.Tensor,
         cache: KVCache,
-        rotations: torch.Tensor,
+        tables: PositionTables,
         matmuls: Matmuls,
         attend: Attention | None,
     ) -> torch.Tensor:
-        """Of the last position. With no `attend`, `ids` are whole prompts that no window cuts."""
+        """Of the last position. With no `attend`, `ids` are whole prompts."""
 
         def project(name: Projection, x: torch.Tensor, number: int) -> torch.Tensor:
             splits = matmuls[name](x, self._matrices[name][number])
@@ -155,49 +155,65 @@ class TritonDecoder:
                 return sharded.ranks.all_reduce(whole.to(x.dtype))
             return splits
 
-        (rows, tokens), sharded = ids.shape[:2], self.weights.sharded
-        epsilon, scale = self.weights.norm_epsilon, self.weights.attention_scale
-        state, change = self.weights.embedding(ids).flatten(0, 1), None
-        for number, layer in enumerate(self.weights.layers):
-            assert layer.attention_norm is not None and layer.mlp_norm is not None
+        def add(change: torch.Tensor | None, its_norm: torch.Tensor | None, norm: torch.Tensor | None) -> torch.Tensor:
+            return add_and_norm(state, change, self._norm(norm), self._norm(its_norm), float(weights.residual_scale))
+
+        (rows, tokens), weights, sharded = ids.shape[:2], self.weights, self.weights.sharded
+        state, change, change_norm = weights.embed(ids).flatten(0, 1), None, None
+        for number, (layer, rotations) in enumerate(zip(weights.layers, tables.rotations, strict=True)):
             keys, values = cache[2 * number : 2 * number + 2]
-            qkv = project("qkv", add_and_norm(state, change, layer.attention_norm, epsilon), number)
-            queries = rotate_and_cache(qkv, keys, values, rotations, start, (layer.query_norm, layer.key_norm), epsilon)
+            qkv = project("qkv", add(change, change_norm, layer.attention_norm), number)
+            norms, scores = (self._norm(layer.query_norm), self._norm(layer.key_norm)), self.scores(layer, cache)
+            queries = rotate_and_cache(qkv, keys, values, start, rotations, tables.query_scales, norms)
             if attend:
-                mixed = attend(queries, keys, values, start, layer.window or keys.shape[2], scale)
+                mixed = attend(queries, keys, values, start, scores)
             else:
-                mixed = _attend_causally(queries, keys[:, :, :tokens], values[:, :, :tokens], scale)
+                mixed = prompt_attention(queries, keys, values, scores)
             change = project("output", mixed.reshape(rows * tokens, -1), number)
-            normed = add_and_norm(state, change, layer.mlp_norm, epsilon)
-            change = project("down", gate(project("gate_up", normed, number), state.dtype), number)
+            both = project("gate_up", add(change, layer.attention_output_norm, layer.mlp_norm), number)
+            change, change_norm = (
+                project("down", gate(both, state.dtype, weights.activation), number),
+                layer.mlp_output_norm,
+            )
         assert change is not None
         last = slice(tokens - 1, None, tokens)
         state, change = state[last].contiguous(), change[:, last].contiguous()
-        logits = project("head", add_and_norm(state, change, self.weights.norm, epsilon), 0)
+        logits = project("head", add(change, change_norm, weights.norm), 0)
         logits = logits[0] if len(logits) == 1 else logits.sum(0)
-        # Each rank chose its own kernel, and theirs may give float32.
-        return sharded.gather_logits(logits.to(state.dtype)) if sharded else logits
+        if sharded:
+            # Each rank chose its own kernel, and theirs may give float32.
+            logits = sharded.gather_logits(logits.to(state.dtype))
+        if cap := weights.logit_cap:
+            return (logits.float() * (weights.logit_scale / cap)).tanh() * cap
+        return logits if weights.logit_scale == 1 else logits * weights.logit_scale
+
+    def position_tables(self, capacity: int, prompt_tokens: int) -> PositionTables:
+        return PositionTables(self.weights.rotations(capacity, prompt_tokens), self.weights.query_scales(capacity))
+
+    def scores(self, layer: Layer, cache: KVCache) -> Scores:
+        cap = self.weights.attention_cap
+        return Scores(layer.window or cache[0].shape[2], float(self.weights.attention_scale), cap and float(cap))
 
     def tune_matmuls(self, tuner: Autotuner, rows: int, tokens: int) -> Matmuls:
         return {name: self._tune(tuner, name, rows if name == "head" else rows * tokens) for name in self._matrices}
 
     def tune_attention(self, tuner: Autotuner, cache: KVCache, position: int) -> tuple[str, Attention]:
         """The best kernel at this position, with its name. It overwrites the cache."""
-        rows, kv_heads, capacity, width = cache[0].shape
-        heads, scale = self.weights.heads, self.weights.attention_scale
-        windows = [layer.window or capacity for layer in self.weights.layers]
+        rows, kv_heads, _, width = cache[0].shape
+        heads, scores = self.weights.heads, [self.scores(layer, cache) for layer in self.weights.layers]
         queries, at = self._random(rows, 1, heads, width), torch.full((1,), position, device=cache[0].device)
         for buffer in cache:
             buffer.normal_()
-        kernels = attention_kernels(rows * kv_heads, min(position + 1, windows[0]), self._multiprocessors)
+        longest = min(position + 1, max(each.window for each in scores))
+        kernels = attention_kernels(rows * kv_heads, width, longest, self._multiprocessors)
 
         def attend(kernel: Attention, layer: int) -> torch.Tensor:
             keys, values = cache[2 * layer : 2 * layer + 2]
-            return kernel(queries, keys, values, at, windows[layer], scale)
+            return kernel(queries, keys, values, at, scores[layer])
 
         expected = torch.cat(
             [
-                plain_attention(query.float(), keys.float(), values.float(), at, windows[0], scale)
+                plain_attention(query.float(), keys.float(), values.float(), at, scores[0])
                 for query, keys, values in zip(*(each.split(8) for each in (queries, *cache[:2])), strict=True)
             ]
         )
@@ -218,15 +234,18 @@ class TritonDecoder:
             result = kernel(x, matrices[layer])
             # More splits are more work for the kernel that reads them. The gate stands in for the rotation.
             if name in ("output", "down"):
-                add_and_norm(state, result, self.weights.norm, self.weights.norm_epsilon)
+                add_and_norm(state, result, self._norm(self.weights.norm))
             elif name != "head":
-                gate(result, x.dtype)
+                gate(result, x.dtype, self.weights.activation)
             return result
 
         codes = " in fp8" if matrices[0].is_fp8 else f" in int{bits}" if bits else ""
         operation = f"{name}, {rows} x {inputs} to {outputs}{codes}"
         candidates = {label: partial(multiply, kernel) for label, kernel in kernels.items()}
         return kernels[tuner.choose(operation, candidates, len(matrices), _reference_matmul(x, matrices[0]))]
+
+    def _norm(self, weight: torch.Tensor | None) -> Norm:
+        return Norm(weight, self.weights.norm_epsilon, float(self.weights.norm_offset))
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self.weights.norm.dtype, device=self.weights.norm.device)
@@ -241,12 +260,7 @@ class TritonBackend:
         self._model, self._multiprocessors = model, multiprocessors
 
     def why_not(self, rows: int) -> str | None:
-        module = self._model.module
-        if reason := why_not_fused(module):
-            return reason
-        if module.config.model_type not in ("llama", "mistral", "qwen2", "qwen3") or module.config.hidden_act != "silu":
-            return f"it is not written for this {type(module).__name__} on a GPU"
-        return None
+        return why_not_fused(self._model.module)
 
     def build(self, prompt: torch.Tensor, new_tokens: int, attention: AttentionWatch) -> Parts:
         with self._failure_as_refusal():
@@ -275,18 +289,18 @@ class TritonBackend:
             decoder, tuner = self._decoder, Autotuner(target, model.module.dtype)
             matmuls = decoder.tune_matmuls(tuner, rows, 1)
             cache = model.allocate(prompt, new_tokens)
-            rotations = cast(torch.Tensor, decoder.weights.rotations(cache[0].shape[2], first)[0])
+            tables = decoder.position_tables(cache[0].shape[2], first)
             attention_name, attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2)
 
         def step(tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, Choice]:
-            logits = decoder.logits(tokens[:, None], positions, cache, rotations, matmuls, attend)
+            logits = decoder.logits(tokens[:, None], positions, cache, tables, matmuls, attend)
             return logits, model.choose(logits)
 
         zeroed(cache)
         graphed = GraphedStep(step, *model.first_inputs(prompt), target)
         chunks = ChunkPlan(model, prompt)
         with target.ranks.together(), self._failure_as_refusal():
-            forward = self._prefill_forward(tuner, chunks, rotations)
+            forward = self._prefill_forward(tuner, chunks, tables)
         parts = Parts(cache, chunks, partial(chunks.prefill, forward or model.extend, cache), graphed, reads_codes=True)
         if forward and chunks.chunk == chunks.whole and prompt.numel() <= _GRAPHED_PREFILL_TOKENS:
             # Now, since the graph will hide its attention calls.
@@ -306,6 +320,10 @@ class TritonBackend:
         parts.observed = {"cuda_graph": True}
         if decoder.weights.bits:
             parts.observed["quantization_kernel"] = "the winners in kernel_races_us"
+        are_plain = [decoder.scores(layer, cache).are_plain(first) for layer in decoder.weights.layers]
+        if forward and not all(are_plain):
+            rest = ", and torch's in the layers with no window" if any(are_plain) else ""
+            parts.observed["prefill_attention_kernel"] = f"Triton{rest}"
         parts.observed |= {
             "compiled_phases": ["prefill", "decode"] if forward else ["decode"],
             "decode_kernel": f"{self.title}, in Triton",
@@ -315,31 +333,21 @@ class TritonBackend:
         }
         return parts
 
-    def _prefill_forward(self, tuner: Autotuner, chunks: ChunkPlan, rotations: torch.Tensor) -> Forward | None:
-        """None for a prompt that is cut in pieces, or longer than a window. That needs the model's own mask."""
+    def _prefill_forward(self, tuner: Autotuner, chunks: ChunkPlan, tables: PositionTables) -> Forward | None:
+        """None for a prompt that is cut in pieces. That needs the model's own mask."""
         model, decoder, tokens = self._model, self._decoder, chunks.whole.tokens
-        if chunks.chunk.tokens < tokens or any(window and window < tokens for window in model.layout.windows):
+        if chunks.chunk.tokens < tokens:
             return None
         matmuls = decoder.tune_matmuls(tuner, chunks.chunk.rows, tokens)
-        zero = torch.zeros(1, dtype=torch.long, device=rotations.device)
+        zero = torch.zeros(1, dtype=torch.long, device=model.target.device)
 
         def forward(ids: torch.Tensor, start: int, cache: KVCache) -> torch.Tensor:
             # A prefill that ran out of memory may have been cut in pieces since.
             if start:
                 return model.extend(ids, start, cache)
-            return decoder.logits(ids, zero, cache, rotations, matmuls, None)
+            return decoder.logits(ids, zero, cache, tables, matmuls, None)
 
         return forward
-
-
-def _attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
-    queries = queries.transpose(1, 2)
-    # Of the fused kernels only flash attention shares KV heads, and it has no float32.
-    if queries.dtype == torch.float32:
-        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
-    shared = keys.shape[1] != queries.shape[1]
-    mixed = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=shared)
-    return mixed.transpose(1, 2)
 
 
 def _reference_matmul(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:

@@ -30,7 +30,7 @@ def test_every_engine_gives_the_cpus_tokens_in_float32(tmp_path, family):
     assert [(case.status, case.reason) for case in cases] == [("ok", None)] * 3
     assert [(case.work, case.output_token_ids) for case in cases] == [(cpu.work, cpu.output_token_ids)] * 3
     assert cases[2].observed["cuda_graph"] and cases[2].samples[0].warmup == []
-    assert ("kernel_races_us" in cases[2].observed) == (family not in ("gemma2", "gpt2"))
+    assert ("kernel_races_us" in cases[2].observed) == (family != "gpt2")
 
 
 def test_each_case_of_a_worker_gets_its_own_graph_and_its_own_peak():
@@ -68,7 +68,7 @@ def test_bitsandbytes_runs_on_the_card(llama, quantization, is_shape):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_integer_weights_give_the_same_tokens_compiled_as_restored(tmp_path, family, quantization):
     flags = {"model": save_checkpoint(tmp_path, family), "batch_size": 3, "quantize": quantization}
     eager, compiled = run_cases(target="cuda", engine="eager,compiled", **flags)

@@ -1,4 +1,4 @@
-"""The engine that `compiled` is for a Llama on a GPU, in Triton's interpreter, and its autotuner."""
+"""The engine that `compiled` is on a GPU, in Triton's interpreter, and its autotuner."""
 
 from types import SimpleNamespace
 
@@ -42,19 +42,27 @@ def untuned(monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize(
-    ("family", "quantize", "rows", "config", "phases"),
+    ("family", "quantize", "rows", "config", "prefill_attention"),
     [
-        ("qwen2", "int4", 1, {"num_hidden_layers": 1}, ["prefill", "decode"]),
-        ("qwen3", "int8", 2, {"num_hidden_layers": 1}, ["prefill", "decode"]),
-        ("mistral", "none", 1, {"num_hidden_layers": 2, "sliding_window": 2}, ["decode"]),
+        ("qwen2", "int4", 1, {"num_hidden_layers": 1}, "flash_attention"),
+        ("qwen3", "int8", 2, {"num_hidden_layers": 1}, "flash_attention"),
+        ("mistral", "none", 1, {"num_hidden_layers": 2, "sliding_window": 2}, "Triton"),
+        ("gemma2", "int8", 1, {"num_hidden_layers": 1, "attn_logit_softcapping": 2.0}, "Triton"),
     ],
 )
 @pytest.mark.slow
-def test_it_gives_generates_tokens(tmp_path, like_an_ampere, untuned, family, quantize, rows, config, phases):
+def test_it_gives_generates_tokens(
+    tmp_path, like_an_ampere, untuned, family, quantize, rows, config, prefill_attention
+):
     folder = save_checkpoint(tmp_path, family, edit=randomize_vectors, num_key_value_heads=1, **config)
     flags = {"quantize": quantize, "batch_size": rows, "prompt_tokens": 3, "new_tokens": 3}
     baseline, compiled = run_cases(model=folder, engine="generate,compiled", adjust_target=like_an_ampere, **flags)
-    assert (compiled.status, compiled.warnings, compiled.observed["compiled_phases"]) == ("ok", [], phases)
+    assert (compiled.status, compiled.warnings, compiled.observed["compiled_phases"]) == (
+        "ok",
+        [],
+        ["prefill", "decode"],
+    )
+    assert compiled.observed["prefill_attention_kernel"] == prefill_attention
     assert compiled.output_token_ids == baseline.output_token_ids
     assert compiled.observed["step_weight_bytes"] == baseline.observed["step_weight_bytes"]
     (quality,) = [each.quality for each in check_here([compiled], folder)]
@@ -78,7 +86,7 @@ def test_one_graph_serves_every_length_and_reads_no_unused_cache(tmp_path, like_
 
 @interpreted
 @pytest.mark.parametrize(
-    ("part", "phase"), [((Decoder, "rotations"), "replayed step"), ((gpu, "_attend_causally"), "prefill")]
+    ("part", "phase"), [((Decoder, "rotations"), "replayed step"), ((gpu, "prompt_attention"), "prefill")]
 )
 @pytest.mark.slow
 def test_a_step_that_strays_gives_way_to_the_general_path(

@@ -36,11 +36,13 @@ def greedy_without_cache(folder, row, count):
 
 @pytest.mark.parametrize("family", ["llama", slow("qwen2"), slow("mistral"), slow("gemma2"), slow("gpt2")])
 def test_every_engine_gives_each_row_the_tokens_of_that_prompt_run_alone(tmp_path, request, family):
-    if family == "gemma2":
+    # The kernels have no ReLU, so this is a sliding window on the general path.
+    config = {"hidden_activation": "relu"} if family == "gemma2" else {}
+    if config:
         # Its two graphs take longer to build than all the others.
         request.getfixturevalue("traced_only")
     # 12 + 10 tokens cross the sliding window of 16. No tokenizer here has a pad token.
-    folder = save_checkpoint(tmp_path, family)
+    folder = save_checkpoint(tmp_path, family, **config)
     cases = run_cases(model=folder, engine=ALL, batch_size=2, iterations=2)
     expected = [greedy_without_cache(folder, row, 10) for row in cases[0].prompt_token_ids]
     assert len(set(expected[0])) > 3 and expected[0] != expected[1]

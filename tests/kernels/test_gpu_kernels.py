@@ -4,10 +4,13 @@ from contextlib import suppress
 
 import pytest
 import torch
+from torch.nn.functional import gelu, silu
 from triton import OutOfResources
 
-from genbench.kernels import gpu_layers, gpu_matmul
+from genbench.kernels import gpu_attention, gpu_layers, gpu_matmul
+from genbench.kernels.gpu_attention import Scores
 from genbench.kernels.gpu_fp8 import FP8, round_to_fp8
+from genbench.kernels.gpu_layers import Norm
 from genbench.kernels.gpu_matmul import Matrix
 from genbench.models.integer import ROUNDERS, restore
 
@@ -28,6 +31,10 @@ def normal(*shape, dtype=torch.float32):
 
 def assert_near(found, expected, dtype):
     assert (found.double() - expected).norm() <= TOLERANCE[dtype] * expected.norm()
+
+
+def capped(scores, cap):
+    return cap * (scores / cap).tanh() if cap else scores
 
 
 @pytest.mark.parametrize("bits", [0, 8, 4])
@@ -75,36 +82,52 @@ def test_every_candidate_fp8_matmul_equals_the_product_of_the_rounded_values(row
     ("heads", "kv_heads", "width", "position", "window"),
     [(3, 1, 48, 0, 320), (4, 2, 16, 130, 320), (17, 1, 32, 319, 320), (2, 2, 16, 200, 70)],
 )
-@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize(("splits", "cap"), [(1, None), (4, None), (2, 1.5)])
 def test_attention_reads_only_the_filled_cache_within_its_window(
-    heads, kv_heads, width, position, window, splits, dtype
+    heads, kv_heads, width, position, window, splits, cap, dtype
 ):
     queries, (keys, values) = normal(2, 1, heads, width, dtype=dtype), normal(2, 2, kv_heads, 320, width, dtype=dtype)
     seen = slice(max(position + 1 - window, 0), position + 1)
     near = [each[:, :, seen].double().repeat_interleave(heads // kv_heads, 1) for each in (keys, values)]
-    expected = ((0.3 * queries.double().transpose(1, 2) @ near[0].mT).softmax(-1) @ near[1]).transpose(1, 2)
-    arguments = queries, keys, values, torch.tensor([position], device=DEVICE), window, 0.3
-    assert_near(gpu_layers.plain_attention(*arguments), expected, dtype)
+    scores = capped(0.3 * queries.double().transpose(1, 2) @ near[0].mT, cap)
+    expected = (scores.softmax(-1) @ near[1]).transpose(1, 2)
+    arguments = queries, keys, values, torch.tensor([position], device=DEVICE), Scores(window, 0.3, cap)
+    assert_near(gpu_attention.plain_attention(*arguments), expected, dtype)
     for each in (keys, values):
         each[:, :, : seen.start] = each[:, :, seen.stop :] = torch.nan
-    assert_near(gpu_layers.split_attention(*arguments, splits, 64), expected, dtype)
+    assert_near(gpu_attention.split_attention(*arguments, splits, 64), expected, dtype)
+
+
+@pytest.mark.parametrize(("width", "tokens", "window", "cap"), [(48, 150, 20, None), (256, 40, 160, 1.5)])
+def test_a_prompt_attends_within_its_window_and_under_its_cap(width, tokens, window, cap, dtype):
+    """More than one tile of queries, some of which see nothing of their tile's first keys."""
+    queries, (keys, values) = normal(2, tokens, 2, width, dtype=dtype), normal(2, 2, 1, 160, width, dtype=dtype)
+    keys[:, :, tokens:] = values[:, :, tokens:] = torch.nan
+    scores = capped(0.1 * queries.double().transpose(1, 2) @ keys[:, :, :tokens].double().mT, cap)
+    is_seen = torch.ones(tokens, tokens, dtype=torch.bool, device=DEVICE).tril().triu(1 - window)
+    expected = scores.where(is_seen, -torch.inf).softmax(-1) @ values[:, :, :tokens].double()
+    found = gpu_attention.prompt_attention(queries, keys, values, Scores(window, 0.1, cap))
+    assert_near(found, expected.transpose(1, 2), dtype)
 
 
 def test_the_norm_and_the_gate_sum_a_matmuls_splits(dtype):
     state, change, gain = normal(3, 96, dtype=dtype), normal(2, 3, 96), normal(96, dtype=dtype)
     added = state.double() + change.sum(0)
-    normed = gpu_layers.add_and_norm(state, change, gain, 0.1)
+    normed = gpu_layers.add_and_norm(state, change, Norm(gain, 0.1))
     assert_near(state, added, dtype)
     assert_near(normed, torch.nn.functional.rms_norm(added, (96,), gain.double(), 0.1), dtype)
     gate, up = change.sum(0).double().chunk(2, -1)
-    assert_near(gpu_layers.gate(change, dtype), torch.nn.functional.silu(gate) * up, dtype)
+    activated = {"silu": silu(gate), "gelu": gelu(gate), "gelu_tanh": gelu(gate, approximate="tanh")}
+    for activation, expected in activated.items():
+        assert_near(gpu_layers.gate(change, dtype, activation), expected * up, dtype)
 
 
 def test_rotation_writes_its_own_positions_of_the_cache_and_no_other(dtype):
     merged, angles, gains = normal(2, 2 * 3, (6 + 2 + 2) * 48), normal(9, 24), normal(2, 48, dtype=dtype)
     keys, values = torch.zeros(2, 2, 2, 9, 48, dtype=dtype, device=DEVICE)
     rotations, start = torch.cat([angles.cos(), angles.sin()], -1), torch.tensor([4], device=DEVICE)
-    queries = gpu_layers.rotate_and_cache(merged, keys, values, rotations, start, tuple(gains), 0.1)
+    norms = Norm(gains[0], 0.1), Norm(gains[1], 0.1)
+    queries = gpu_layers.rotate_and_cache(merged, keys, values, start, rotations, None, norms)
     parts = merged.sum(0).double().view(2, 3, 10, 48).split([6, 2, 2], 2)
 
     def rotated(heads, gain):

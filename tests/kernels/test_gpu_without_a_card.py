@@ -19,6 +19,8 @@ from support.gpu_step import FORMATS, empty_decoder
 # Both models, whole and sharded, and every format. The cards with the least shared memory get the largest tiles.
 # With no arguments, support/compile_ahead.py takes every combination.
 STEPS = ["80:70B:8:1:none", "86:70B:1:64:int4", "89:8B:4:64:int8", "90:8B:1:16:int4", "90:70B:4:64:fp8"]
+# Prefills: the widest heads under a soft cap, a partial rotation, and norms over all heads.
+STEPS += ["86:gemma-2-9b:1:0:none", "90:phi-4-mini:1:0:none", "80:olmo-2-7b:1:0:none"]
 
 
 @pytest.mark.slow
@@ -49,7 +51,7 @@ def test_the_step_reads_no_value_on_the_host(quantize):
     ],
 )
 def test_a_step_that_did_would_be_found(monkeypatch, read, error):
-    monkeypatch.setattr(gpu, "gate", lambda both, dtype: read(both))
+    monkeypatch.setattr(gpu, "gate", lambda both, *_: read(both))
     with pytest.raises(error):
         launches_of("meta", "none", 1)
 

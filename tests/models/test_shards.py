@@ -16,6 +16,7 @@ from genbench.models.architecture import SHARDED_FAMILIES
 from genbench.models.loader import draw
 from genbench.report.codec import load_report
 from genbench.targets.ranks import Ranks
+from support.families import settings_of
 from support.running import ONCE, resolve, run_cases
 from support.tiny import randomize_vectors, save_checkpoint
 from support.warm_workers import use_warm_workers, warm_command
@@ -97,7 +98,9 @@ def test_the_gpus_tuned_step_runs_in_shards(tmp_path, run_ranks, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.processes
 def test_torch_compile_takes_a_shard(tmp_path, run_ranks):
-    folder = save_checkpoint(tmp_path, "gemma2", edit=randomize_vectors, num_hidden_layers=1, sliding_window=64)
+    # The kernels have no ReLU.
+    config = {"hidden_activation": "relu", "num_hidden_layers": 1, "sliding_window": 64}
+    folder = save_checkpoint(tmp_path, "gemma2", edit=randomize_vectors, **config)
     (whole,), (case,) = run_cases(model=folder, engine="generate"), run_ranks(model=folder, tensor_parallel=2)
     assert (case.observed["decode_kernel"], case.output_token_ids) == ("torch.compile", whole.output_token_ids)
 
@@ -105,14 +108,13 @@ def test_torch_compile_takes_a_shard(tmp_path, run_ranks):
 @pytest.mark.slow
 @pytest.mark.processes
 def test_every_family_that_is_listed_gives_one_ranks_tokens(tmp_path, run_ranks):
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 2, **UNEVEN}
     others = [family for family in SHARDED_FAMILIES if family not in ("llama", "qwen3")]
     folders = [
-        save_checkpoint(tmp_path / each, each, edit=randomize_vectors, tie_word_embeddings=False, **sizes)
-        for each in others
+        save_checkpoint(tmp_path / each, each, edit=randomize_vectors, **settings_of(each, **UNEVEN)) for each in others
     ]
     wholes = run_cases(model=folders, engine="generate")
-    cases = run_ranks(model=folders, engine="generate", tensor_parallel=2)
+    cases = run_ranks(model=folders, engine="compiled", tensor_parallel=2)
+    assert all("fused step" in case.observed["decode_kernel"] for case in cases)
     assert [case.output_token_ids for case in cases] == [whole.output_token_ids for whole in wholes]
 
 

@@ -1,7 +1,8 @@
 """Usage: python -m support.compile_ahead [CAPABILITY:MODEL:SHARDS:ROWS:FORMAT...], as in 86:70B:4:64:int4.
 
-Compiles every kernel that such a step may launch, with no card, and prints a line of JSON for each. It exits with 1 if
-any has a fault. With no arguments it takes every combination, which costs about three minutes.
+Compiles every kernel that such a step may launch, with no card, and prints a line of JSON for each. With 0 rows it
+takes a prefill that a window cuts. It exits with 1 if any has a fault.
+With no arguments it takes every combination, which costs about three minutes.
 Triton cannot compile in a process that interprets, so this is a program.
 """
 
@@ -18,11 +19,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.gpu_step import FORMATS, SHAPES, empty_decoder, every_step
+from support.gpu_step import FORMATS, OTHER_SHAPES, SHAPES, empty_decoder, every_step, prefill
 
 # By compute capability: the KiB of shared memory that a block may take, and the multiprocessors of a common card.
 CARDS = {80: (163, 108), 86: (99, 80), 89: (99, 142), 90: (227, 132)}
-ON_TENSOR_CORES = ("_matmul", "_attend")
+ON_TENSOR_CORES = ("_matmul", "_attend", "_attend_prompt")
 built = {}
 
 
@@ -61,12 +62,18 @@ def compile_step(capability, model, shards, rows, quantize):
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, capability, kernel, grid)
     sizes = {"shards": shards, "multiprocessors": CARDS[capability][1]}
-    list(every_step(empty_decoder(SHAPES[model], quantize, torch.bfloat16, "meta", **sizes), rows, 2048))
+    shape = (SHAPES | OTHER_SHAPES)[model]
+    decoder = empty_decoder(shape, quantize, torch.bfloat16, "meta", window=None if rows else 512, **sizes)
+    if rows:
+        list(every_step(decoder, rows, 2048))
+    else:
+        prefill(decoder, 1, 2048)
 
 
 if __name__ == "__main__":
     asked = [[int(part) if part.isdigit() else part for part in each.split(":")] for each in sys.argv[1:]]
-    every = product(CARDS, SHAPES, (1, 4, 8), (1, 16, 32, 64), FORMATS)
+    every = [*product(CARDS, SHAPES, (1, 4, 8), (1, 16, 32, 64), FORMATS)]
+    every += product(CARDS, OTHER_SHAPES, [1], (0, 1), ["none"])
     for step in asked or [each for each in every if each[0] >= 89 or each[-1] != "fp8"]:
         compile_step(*step)
     sys.exit(any(each["faults"] for each in built.values()))

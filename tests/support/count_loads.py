@@ -25,7 +25,7 @@ def most_split(kernels, family="Triton"):
 def count_loads(decoder, rows, length, family="Triton"):
     """The bytes loaded by kind, and the bytes of the weights and of the filled cache."""
     matmuls, attentions = candidates(decoder, rows, length)
-    ids, position, cache, rotations = step_inputs(decoder, rows, length, 2 * length)
+    ids, position, cache, tables = step_inputs(decoder, rows, length, 2 * length)
     weights = [each for (matrix,) in decoder._matrices.values() for each in matrix[:2] if each is not None]
     spans = [
         (each.data_ptr(), each.nbytes, kind) for kind, held in (("weights", weights), ("cache", cache)) for each in held
@@ -57,7 +57,7 @@ def count_loads(decoder, rows, length, family="Triton"):
         mock.patch.object(InterpreterBuilder, "create_masked_load", counted_load),
         mock.patch.object(GridExecutor, "__call__", counted_launch),
     ):
-        decoder.logits(ids, position, cache, rotations, chosen, attentions[most_split(attentions)])
+        decoder.logits(ids, position, cache, tables, chosen, attentions[most_split(attentions)])
     filled = sum(each[:, :, :length].nbytes for each in cache)
     return loaded, {"weights": sum(each.nbytes for each in weights), "cache": filled}
 
