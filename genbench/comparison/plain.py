@@ -25,6 +25,7 @@ from genbench.core.base import grouped
 from genbench.core.case import Variant, Work
 from genbench.core.format import format_bytes, format_figure, listed, plural
 from genbench.core.statistics import Measured
+from genbench.models.stored_format import is_label
 from genbench.report.labels import variant_label
 from genbench.workloads import spec_of
 
@@ -81,10 +82,12 @@ def plain_variant(variant: Variant, differing: Sequence[str] = ()) -> str:
     if variant.dtype is None:
         return "an endpoint"
     weights = (variant.quantization if variant.is_quantized else variant.dtype) or "?"
-    parts = [f"{_WEIGHTS.get(weights, weights)} weights on {_ENGINES.get(variant.engine, variant.engine)}"]
+    is_unpacked = variant.quantization_scheme == "unpacked"
+    held = f"{_WEIGHTS.get(weights, weights)} weights" + (f" unpacked to {variant.dtype}" if is_unpacked else "")
+    parts = [f"{held} on {_ENGINES.get(variant.engine, variant.engine)}"]
     optional = {
         "dtype": f"in {variant.dtype}",
-        "quantization_scheme": variant.quantization_scheme,
+        "quantization_scheme": not is_unpacked and variant.quantization_scheme,
         "threads": plural(variant.threads or 0, "thread"),
         "sequence_length": variant.sequence_length and f"for {variant.sequence_length:,} tokens",
     }
@@ -109,7 +112,7 @@ def flags_of(variant: Variant, work: Work) -> str:
     values = {
         spec_of(work).engine_option: variant.engine,
         "dtype": variant.dtype,
-        "quantize": variant.quantization if variant.is_quantized else None,
+        "quantize": variant.quantization if variant.is_quantized and not is_label(str(variant.quantization)) else None,
         "threads": variant.threads,
         "tensor-parallel": variant.tensor_parallel if variant.tensor_parallel > 1 else None,
         "cores": variant.cores,

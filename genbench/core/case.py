@@ -11,7 +11,7 @@ from genbench.core.observed import CheckedObserved, Observations, Observed
 from genbench.core.stage import Stage
 from genbench.core.statistics import CompileCache, MetricValue, Unknown
 
-Scheme = Literal["weight-only", "dynamic", "row-wise"]
+Scheme = Literal["weight-only", "dynamic", "row-wise", "unpacked"]
 Labels = dict[str, str]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Steps = Annotated[int, Field(ge=0, lt=2**31)]
@@ -111,7 +111,8 @@ class Variant(Data):
     quantization_scheme: Scheme | None = Field(
         default=None,
         description="For int8 and int4, 'dynamic' if activations are rounded to int8 too. For fp8, 'row-wise': they "
-        "are rounded to fp8, with a scale for each token. Null for other formats.",
+        "are rounded to fp8, with a scale for each token. A quantized checkpoint has the scheme of the layers that "
+        "took its codes, or 'unpacked' if it ran as plain weights. Null for other formats.",
     )
     threads: int | None = Field(description="Those of all its ranks together. Null for an endpoint.")
     tensor_parallel: Count = Field(default=1, description="The GPUs, or CPU processes, that shared the model.")

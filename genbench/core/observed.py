@@ -34,6 +34,7 @@ class Observations(Data):
     rank_weights_bytes: tuple[int, ...] = Field(default=(), description="The weights that each rank holds.")
 
     quantization_kernel: str | None = Field(default=None, description="What multiplies by the quantized weights.")
+    held_as: str | None = Field(default=None, description="The quantization whose layers took a checkpoint's codes.")
     kernel_dtype: str | None = Field(default=None, description="The type that it computes in, whatever --dtype is.")
     tf32_matmul: bool = Field(default=False, description="Whether float32 matrix multiplications may use TF32.")
     tf32_cudnn: bool = Field(default=False, description="The same for cuDNN's convolutions.")
@@ -93,6 +94,7 @@ class WarningCode(StrEnum):
     # The model.
     UNUSED_TENSORS = auto()
     RESTORED_WEIGHTS = auto()
+    UNPACKED_WEIGHTS = auto()
     PARTLY_QUANTIZED = auto()
     SOURCE_UNVERIFIED = auto()
     # The engine.

@@ -147,6 +147,8 @@ class ModelInfo(Data):
     # An int8 head then comes on top of the table that it was tied to.
     keeps_tied_table: bool = False
     checkpoint_quantization: str | None
+    # For a stored format on genbench's engines: the quantization whose layers take its codes, or "none" to unpack them.
+    held_as: str | None = None
     compiled: CompiledFolder | None = None
     # The values of --tensor-parallel that it takes.
     rank_counts: list[int] = [1]
@@ -158,10 +160,16 @@ class ModelInfo(Data):
     def weights_bytes(self, dtype: str, quantization: str) -> int:
         """The memory that the weights will take, worked out without loading them."""
         parameters = self.facts.parameters or 0
-        if quantization == "none":
+        if "none" in (quantization, self.held_as):
             return parameters * DTYPE_BYTES[dtype]
+        on_disk = sum(file.size_bytes for file in self.source.weights)
+        if self.held_as:
+            packed = self.quantizable_parameters + self.expert_parameters
+            saved = packed * (DTYPE_BYTES[dtype] - FORMATS[self.held_as].bytes_per_weight)
+            # The files are the larger where many layers were left plain.
+            return max(on_disk, parameters * DTYPE_BYTES[dtype] - int(saved))
         if quantization not in FORMATS or self.source.gguf_file:
-            return sum(file.size_bytes for file in self.source.weights)
+            return on_disk
         kind = FORMATS[quantization]
         head = self.head_parameters if kind.head else 0
         quantized = self.quantizable_parameters + (self.expert_parameters if kind.experts else 0)

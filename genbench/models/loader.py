@@ -25,6 +25,7 @@ from genbench.models.integer import ALL
 from genbench.models.quantization import quantizer_for, scales
 from genbench.models.quantizer import Quantizer, quantizable_layers
 from genbench.models.shards import take_shard
+from genbench.models.stored import StoredQuantizer
 from genbench.models.weights import plain_tensors, weights_folder
 from genbench.targets.base import Target
 
@@ -45,7 +46,8 @@ class LoadedModel:
 
 def import_model_code(case_config: CaseConfig, target: Target) -> None:
     """transformers imports an architecture on first use, which takes seconds that are not the model's."""
-    quantizer_for(case_config.quantization, getattr(torch, case_config.dtype), target).build_kernel()
+    for name in filter(None, (case_config.quantization, case_config.model.held_as)):
+        quantizer_for(name, getattr(torch, case_config.dtype), target).build_kernel()
     trust = case_config.trust_remote_code
     build_skeleton(load_config(case_config.model.source, trust_remote_code=trust), trust_remote_code=trust)
     # Nor is merging an adapter, which is done once.
@@ -94,7 +96,13 @@ def load_checkpoint(
     """`overrides` are for from_pretrained."""
     name, options = info.facts.name, quantizer.load_options(config) | overrides
     try:
-        model, outcome = _from_pretrained(info.source, config, trust_remote_code, output_loading_info=True, **options)
+        if isinstance(quantizer, StoredQuantizer):
+            skeleton = build_skeleton(config, trust_remote_code=trust_remote_code)
+            model, outcome = quantizer.from_pretrained(info, skeleton, output_loading_info=True, **options)
+        else:
+            model, outcome = _from_pretrained(
+                info.source, config, trust_remote_code, output_loading_info=True, **options
+            )
     except ImportError as error:
         raise Unsupported(f"{name} needs a package that is not installed ({summarize(error)}).") from error
     except RuntimeError as error:

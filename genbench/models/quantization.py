@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoHfQuantizer
 
 from genbench.core.case import Notice, Scheme
-from genbench.core.errors import BadInput, Unsupported
+from genbench.core.errors import BadInput, Unsupported, summarize
 from genbench.core.observed import Observed
+from genbench.models import stored, stored_format
 from genbench.models.info import QUANTIZATIONS, Library, ModelInfo, library_of
 from genbench.models.quantizer import (
     ROUNDING_BLOCK,
@@ -32,6 +35,7 @@ _INT8_OUTLIER_THRESHOLD = 6.0
 _PACKED_OUTPUTS = 32
 # The values that share a scale.
 GGUF_BLOCK = 32
+_ON_HUB_KERNELS = ("eetq", "metal", "nvfp4")
 
 
 def label_of(config: dict[str, Any] | None) -> str | None:
@@ -42,6 +46,8 @@ def label_of(config: dict[str, Any] | None) -> str | None:
         return f"bnb-{config.get('bnb_4bit_quant_type', 'fp4')}"
     if config.get("load_in_8bit"):
         return "bnb-int8"
+    if found := stored_format.read({"quantization_config": config}):
+        return found.label
     method = str(config.get("quant_method", "unknown"))
     return f"stored-{method}" if library_of(method) is Library.GENBENCH else method
 
@@ -66,13 +72,40 @@ def scheme_on(target: Target, quantization: str) -> Scheme | None:
 
 
 def check_supported(quantization: str, model: ModelInfo) -> None:
-    stored = model.checkpoint_quantization and not model.facts.random_weights
-    if quantization == "none" or stored:
+    if quantization == "none" or (model.checkpoint_quantization and not model.facts.random_weights):
         return
     if quantization not in QUANTIZATIONS:
-        raise Unsupported(f"this version cannot quantize to {quantization}. Use {', '.join(QUANTIZATIONS)}.")
+        raise Unsupported(
+            f"genbench cannot quantize random weights to {quantization}. Drop --random-weights, or name the "
+            f"unquantized checkpoint, with --quantize {', '.join(QUANTIZATIONS)}."
+        )
     if not model.quantizable_parameters:
         raise Unsupported(f"{quantization} would change nothing: the model has no plain linear layer but its head.")
+
+
+def settle_checkpoint(model: ModelInfo, skeleton: Any, dtype: str, target: Target) -> ModelInfo:
+    """How genbench's engines will hold a quantized checkpoint, from its config alone. Raises Unsupported."""
+    if stored_format.read(model.source.config):
+        found = stored.readable_format(model, skeleton)
+        return model.model_copy(update={"held_as": stored.holding(found, skeleton, dtype, target)})
+    if library_of(str(model.checkpoint_quantization)) is Library.TRANSFORMERS:
+        _check_transformers_loads(model, target)
+    return model
+
+
+def _check_transformers_loads(model: ModelInfo, target: Target) -> None:
+    start = f"{model.facts.name} is stored as {model.checkpoint_quantization}"
+    if model.checkpoint_quantization in _ON_HUB_KERNELS:
+        raise Unsupported(
+            f"{start}, for which transformers fetches a kernel from the Hub, and genbench runs no fetched code. "
+            f"{stored.REMEDY}"
+        )
+    try:
+        quantizer = AutoHfQuantizer.from_config(deepcopy(stored_format.settings_of(model.source.config)))
+        quantizer.validate_environment(device_map={"": target.device}, weights_only=True)
+    except Exception as error:
+        why = "it does not know that format" if "Unknown quantization" in str(error) else summarize(error, 200)
+        raise Unsupported(f"{start}, which transformers cannot load here ({why}). {stored.REMEDY}") from error
 
 
 class GgufQuantizer(Quantizer):
@@ -111,10 +144,10 @@ class BnbQuantizer(Quantizer):
 
     def load_options(self, config: Any) -> dict[str, Any]:
         options = super().load_options(config)
-        if stored := getattr(config, "quantization_config", None):
+        if saved := getattr(config, "quantization_config", None):
             if not self._is_int8:
                 # The checkpoint names a dtype to compute in, which would overrule the one on the label.
-                stored["bnb_4bit_compute_dtype"] = str(self.dtype).removeprefix("torch.")
+                saved["bnb_4bit_compute_dtype"] = str(self.dtype).removeprefix("torch.")
             return options
         settings: dict[str, Any] = (
             {"load_in_8bit": True, "llm_int8_threshold": _INT8_OUTLIER_THRESHOLD}
@@ -243,5 +276,7 @@ _QUANTIZERS = {
 
 
 def quantizer_for(name: str, dtype: torch.dtype, target: Target) -> Quantizer:
+    if stored_format.is_label(name):
+        return stored.StoredQuantizer(name, dtype, target)
     kind = Fp8Quantizer if name == "fp8" else _QUANTIZERS[library_of(name)]
     return kind(name, dtype, target)

@@ -18,6 +18,7 @@ from genbench.models.inspection import load_config
 from genbench.models.loader import build_undrawn, draw, draw_key, load_checkpoint, names_of
 from genbench.models.quantization import bnb_layers, quantizer_for, restore_bnb
 from genbench.models.quantizer import Quantizer, Restore, holds, is_transposed, quantized_weights
+from genbench.models.stored import StoredQuantizer, StoredReference
 from genbench.targets.base import Target
 from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.host import available_host_memory
@@ -71,7 +72,7 @@ def restore_model(
     if info.source.gguf_file:
         # The file holds them as they ran.
         dtype, quantization = torch.float32, "none"
-    model, to_apply = _source_model(info, quantizer_for(quantization, dtype, target), trust_remote_code)
+    model, to_apply, deferred = _source_model(info, quantizer_for(quantization, dtype, target), trust_remote_code)
     device, kinds = target.device, quantized_weights(model, to_apply)
     exact = quantization == "none" and all(holds(dtype, each.dtype) for each in model.parameters() if each.ndim > 1)
     packed = _replace_bnb_layers(model)
@@ -81,7 +82,7 @@ def restore_model(
             parameter.data = parameter.data.to(dtype).to(device, torch.float32)
             continue
         fetch: Restore = partial(draw, parameter, draw_key(model, info.seed, names[0]), device)
-        fetch = fetch if parameter.is_meta else partial(parameter.data.to, device)
+        fetch = deferred.get(names[0]) or (fetch if parameter.is_meta else partial(parameter.data.to, device))
         # A tied table may stay plain while its head is quantized.
         for sharing in grouped(names, kinds.get):
             kind, layer = kinds.get(sharing[0], "none"), model.get_submodule(sharing[0].rpartition(".")[0])
@@ -101,27 +102,31 @@ def restore_model(
     return Restored(model.eval().requires_grad_(False), exact)
 
 
-def _source_model(info: ModelInfo, quantizer: Quantizer, trust: bool) -> tuple[Any, str]:
-    """The model at the least cost in memory, and the quantization that is still to be applied to it."""
+def _source_model(info: ModelInfo, quantizer: Quantizer, trust: bool) -> tuple[Any, str, dict[str, Restore]]:
+    """The model at the least cost in memory, the quantization still to be applied, and the weights still to be read."""
     config = load_config(info.source, trust_remote_code=trust)
     if info.facts.random_weights:
-        return build_undrawn(config, quantizer.dtype, info.seed, trust_remote_code=trust), quantizer.name
+        return build_undrawn(config, quantizer.dtype, info.seed, trust_remote_code=trust), quantizer.name, {}
     if info.source.gguf_file:
-        return gguf_file.load_restored(info.source, config), "none"
+        return gguf_file.load_restored(info.source, config), "none", {}
     load = partial(load_checkpoint, info, config, trust_remote_code=trust)
     if library_of(quantizer.name) is Library.BITSANDBYTES:
         # transformers chooses the layers, so only loading shows which they are.
-        return load(quantizer)[0], "none"
+        return load(quantizer)[0], "none", {}
+    if isinstance(quantizer, StoredQuantizer):
+        reader = StoredReference(quantizer.name, quantizer.dtype, CpuTarget())
+        model, restore = load(reader)[0], partial(reader.restore, device=quantizer.device)
+        return model, "none", {name: partial(restore, name, each) for name, each in reader.deferred.items()}
     on_host = Quantizer("none", quantizer.dtype, CpuTarget())
     if not info.checkpoint_quantization:
         # In the checkpoint's own dtype, the weights are only memory-mapped.
         with experts.spilling():
-            return load(on_host, dtype="auto")[0], quantizer.name
+            return load(on_host, dtype="auto")[0], quantizer.name, {}
     config.quantization_config["dequantize"] = True
     model = load(on_host)[0]
     if any(not each.is_floating_point() or each.itemsize < 2 for each in model.parameters()):
         raise Unsupported(f"transformers cannot restore {quantizer.name} weights from their codes")
-    return model, "none"
+    return model, "none", {}
 
 
 def _replace_bnb_layers(model: Any) -> dict[_Matrix, list[str]]:

@@ -96,7 +96,7 @@ def arithmetic_of(variant: Variant) -> str | None:
         return "int8"
     if variant.quantization_scheme == "row-wise":
         return "fp8"
-    return variant.dtype if variant.quantization in _IN_THE_DTYPE else None
+    return variant.dtype if variant.quantization_scheme or variant.quantization in _IN_THE_DTYPE else None
 
 
 def arithmetic_that_ran(case: Case, kind: CeilingKind) -> str | None:

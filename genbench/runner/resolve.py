@@ -5,11 +5,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 from genbench.core.case import Case, ModelFacts, Notice, Status, Variant
 from genbench.core.errors import BadInput, DoesNotFit, ModelUnavailable, Unsupported
+from genbench.core.format import format_bytes
 from genbench.core.observed import WarningCode
 from genbench.core.plan import Plan, PlannedCase, Request
 from genbench.core.report import Environment
-from genbench.models import fp8, quantization, shards
+from genbench.models import fp8, quantization, shards, stored
 from genbench.models.info import CaseConfig, ModelInfo
+from genbench.models.inspection import build_skeleton, load_config
 from genbench.report.metrics import NO_PRICE, arithmetic_of, planned_price
 from genbench.runner.protocol import CeilingJob, Detected, Event, Phase, Resolved, Runnable
 from genbench.targets import TARGET_SPECS, choose_target, open_target
@@ -156,6 +158,8 @@ class Resolver:
         case.variant.dtype = case_config.dtype
         if case_config.quantization == "fp8":
             fp8.check_supported(self._target, case_config.dtype)
+        if case_config.model.checkpoint_quantization and not case_config.model.facts.random_weights:
+            case_config = self._settle_checkpoint(case, case_config)
         if case_config.request != planned.work:
             case.work = workload.describe(case_config)
         self._shard(planned, case, case_config)
@@ -163,6 +167,24 @@ class Resolver:
         engine.check_fits(case_config, devices * self._available_memory)
         workload.make_inputs(case_config)
         return case_config
+
+    def _settle_checkpoint(self, case: Case, case_config: CaseConfig) -> CaseConfig:
+        """For one that is quantized already."""
+        trust = self._trust_remote_code
+        skeleton = build_skeleton(
+            load_config(case_config.model.source, trust_remote_code=trust), trust_remote_code=trust
+        )
+        model = quantization.settle_checkpoint(case_config.model, skeleton, case_config.dtype, self._target)
+        if model.held_as:
+            case.variant.quantization_scheme = quantization.scheme_on(self._target, model.held_as) or "unpacked"
+        needed = model.weights_bytes(case_config.dtype, case_config.quantization)
+        if needed > self._available_memory:
+            how = f" once they are unpacked to {case_config.dtype}" if model.held_as == "none" else ""
+            raise DoesNotFit(
+                f"the weights need {format_bytes(needed)}{how}, and {format_bytes(self._available_memory)} of memory "
+                f"is free. {stored.REMEDY}"
+            )
+        return case_config.model_copy(update={"model": model})
 
     def _unresolved_case(self, planned: PlannedCase, engine: str, dtype: str) -> Case:
         """All that can be said without reading the model."""

@@ -150,8 +150,9 @@ def test_a_later_card_takes_it_in_bfloat16_if_torch_has_the_kernel(monkeypatch, 
 
 
 def test_a_checkpoint_in_transformers_fp8_is_not_taken_for_it(tmp_path, with_fp8):
-    edit_json(save_checkpoint(tmp_path) / "config.json", quantization_config={"quant_method": "fp8"})
+    in_blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(save_checkpoint(tmp_path) / "config.json", quantization_config=in_blocks)
     (case,) = resolve(model=tmp_path).cases
-    assert (case.variant.quantization, case.variant.quantization_scheme) == ("stored-fp8", None)
+    assert case.variant.quantization == "stored-fp8" and case.variant.quantization_scheme != "row-wise"
     with pytest.raises(BadInput, match=r"as stored-fp8, so it cannot run as fp8\. Drop --quantize"):
         resolve(model=tmp_path, **FLAGS)

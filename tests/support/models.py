@@ -13,4 +13,5 @@ def inspected(model, **flags):
 
 
 def loaded(model, quantize="none", dtype="float32", **flags):
-    return load_model(case_config(model=model, quantize=quantize, dtype=dtype, **_SHORT | flags), CpuTarget())
+    flags |= {"quantize": quantize} if quantize else {}
+    return load_model(case_config(model=model, dtype=dtype, **_SHORT | flags), CpuTarget())
