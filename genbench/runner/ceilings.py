@@ -1,18 +1,19 @@
 """Measuring the most that a device's memory and matrix units can do, in a few seconds."""
 
+import math
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
+from subprocess import CalledProcessError
 
 import torch
 from torch.nn.functional import linear
 
-from genbench.core.errors import Unsupported
+from genbench.core.errors import BadInput, Unsupported
 from genbench.core.format import format_bytes
 from genbench.core.report import Ceiling
 from genbench.kernels.gpu_fp8 import round_to_fp8, scaled_matmul
-from genbench.models.integer import integer_layer
+from genbench.kernels.peaks import Kernels, Peaks
 from genbench.targets.base import Target
 
 _LEAST_BYTES = 2**30
@@ -23,6 +24,7 @@ _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 # Long beside the time that a GPU takes to launch and to answer.
 _PASS_S = 0.02
 _KERNEL_S = 0.25
+_PASSES_TO_JUDGE = 3
 _LONGEST_MATMUL_S = 0.05
 
 Clock = Callable[[], float]
@@ -34,15 +36,15 @@ def measure_ceilings(
     target: Target, dtypes: Collection[str], threads: int | None, clock: Clock = time.perf_counter
 ) -> list[Ceiling]:
     """Each is the best pass of the best kernel: anything that disturbs a pass can only slow it."""
-    found = [_bandwidth(target, clock)]
-    found += [_float_rate(target, dtype, clock) for dtype in dtypes if dtype not in ("int8", "fp8")]
-    if "fp8" in dtypes:
-        found.append(_fp8_rate(target, clock))
-    if "int8" in dtypes:
-        # Where the kernel does not build, no int8 case runs either.
-        with suppress(Unsupported):
-            found.append(_int8_rate(target, clock))
-    return [ceiling.model_copy(update={"threads": threads}) for ceiling in found]
+    peaks, caveat = None, ""
+    if instructions := target.kernel_instructions():
+        try:
+            peaks = Peaks(instructions)
+        except (OSError, CalledProcessError, BadInput, Unsupported):
+            caveat = " (genbench's kernels, which may reach more, could not be built)"
+    found = [_bandwidth(target, peaks, clock)]
+    found += [_fp8_rate(target, clock) if each == "fp8" else _arithmetic(target, each, peaks, clock) for each in dtypes]
+    return [each.model_copy(update={"threads": threads, "source": each.source + caveat}) for each in found]
 
 
 def buffer_bytes(caches: int, available: int) -> int:
@@ -54,26 +56,44 @@ def buffer_bytes(caches: int, available: int) -> int:
     return size
 
 
-def _bandwidth(target: Target, clock: Clock) -> Ceiling:
+def _bandwidth(target: Target, peaks: Peaks | None, clock: Clock) -> Ceiling:
     rows = buffer_bytes(target.cache_bytes(), target.available_memory()) // (4 * _ROW) // 2 * 2
+    size = 4 * _ROW * rows
+    rate, name = _best_of(peaks.readers(size) if peaks else _torch_readers(rows, target), target, clock)
+    source = f"measured: {name} over {format_bytes(size)}"
+    return Ceiling(quantity="bytes_per_s", value=rate, kind="measured", source=source)
+
+
+def _torch_readers(rows: int, target: Target) -> Kernels:
     matrix, vector = torch.ones(rows, _ROW, device=target.device), torch.ones(_ROW, device=target.device)
     halves = matrix.view(2, -1)
+
+    def read(kernel: Callable[[], object]) -> int:
+        kernel()
+        return matrix.nbytes
+
     # They only read, as decoding does. Which is quickest differs from device to device.
-    kernels: dict[str, Callable[[], object]] = {
-        "a sum": matrix.sum,
-        "a sum of each row": lambda: matrix.sum(-1),
-        "a dot product": lambda: halves[0] @ halves[1],
-        "a matrix-vector product": lambda: matrix @ vector,
+    return {
+        "a sum": partial(read, matrix.sum),
+        "a sum of each row": partial(read, lambda: matrix.sum(-1)),
+        "a dot product": partial(read, lambda: halves[0] @ halves[1]),
+        "a matrix-vector product": partial(read, lambda: matrix @ vector),
     }
-    seconds, name = min((_best_time(kernel, target, clock), name) for name, kernel in kernels.items())
-    source = f"measured: {name} over {format_bytes(matrix.nbytes)}"
-    return Ceiling(quantity="bytes_per_s", value=matrix.nbytes / seconds, kind="measured", source=source)
 
 
-def _float_rate(target: Target, dtype: str, clock: Clock) -> Ceiling:
-    rate, side = _best_rate(lambda matrix: partial(linear, matrix, matrix.clone()), target, dtype, clock)
-    source = f"measured: a product of two {side} x {side} {dtype} matrices"
-    return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=source, dtype=dtype)
+def _arithmetic(target: Target, dtype: str, peaks: Peaks | None, clock: Clock) -> Ceiling:
+    """On a CPU, torch's matmul may fall far short of the vector units, or may reach matrix units such as AMX."""
+
+    def matmul(matrix: torch.Tensor) -> Callable[[], object]:
+        if dtype != "int8":
+            return partial(linear, matrix, matrix.clone())
+        codes = torch.randint_like(matrix, -127, 128, dtype=torch.int8)
+        return partial(torch._int_mm, codes, codes.clone().T)
+
+    peak = _best_of(peaks.multipliers(dtype), target, clock) if peaks else (0.0, "")
+    rate, side = _best_rate(matmul, target, "float32" if dtype == "int8" else dtype, clock, rival=peak[0])
+    rate, name = max(peak, (rate, f"a product of two {side} x {side} {dtype} matrices"))
+    return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=f"measured: {name}", dtype=dtype)
 
 
 def _fp8_rate(target: Target, clock: Clock) -> Ceiling:
@@ -92,41 +112,28 @@ def _fp8_rate(target: Target, clock: Clock) -> Ceiling:
     return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=source, dtype="fp8")
 
 
-def _int8_rate(target: Target, clock: Clock) -> Ceiling:
-    """torch's matmul reaches AMX, which genbench's does not, and without VNNI it is a plain loop."""
-
-    def torchs(matrix: torch.Tensor) -> Callable[[], object]:
-        codes = torch.randint_like(matrix, -127, 128, dtype=torch.int8)
-        return partial(torch._int_mm, codes, codes.clone().T)
-
-    def own(bits: int, matrix: torch.Tensor) -> Callable[[], object]:
-        return partial(integer_layer(matrix, None, bits, matrix.dtype, target), matrix)
-
-    matmuls: dict[str, Matmul] = {
-        "torch": torchs,
-        "genbench's int8 kernel": partial(own, 8),
-        "genbench's int4 kernel": partial(own, 4),
-    }
-    dtype = target.default_dtype()
-    (rate, side), name = max((_best_rate(matmul, target, dtype, clock), name) for name, matmul in matmuls.items())
-    source = f"measured: a product of two {side} x {side} matrices in int8, by {name}"
-    return Ceiling(quantity="flops_per_s", value=rate, kind="measured", source=source, dtype="int8")
+def _best_of(kernels: Kernels, target: Target, clock: Clock) -> tuple[float, str]:
+    """Bytes or operations a second, and the kernel that gave them."""
+    return max((kernel() / _best_time(kernel, target, clock), name) for name, kernel in kernels.items())
 
 
-def _best_rate(matmul: Matmul, target: Target, dtype: str, clock: Clock) -> tuple[float, int]:
-    """Operations a second, and the side of the matrices that gave them."""
+def _best_rate(matmul: Matmul, target: Target, dtype: str, clock: Clock, rival: float = 0) -> tuple[float, int]:
+    """Operations a second, and the side of the matrices that gave them. Little is spent on one that `rival` outruns."""
     rates = []
     for side in _SIDES:
         # Random values, since a GPU draws less power on zeros and so runs faster.
         matrix = torch.randn(side, side, device=target.device).to(getattr(torch, dtype))
-        seconds = _best_time(matmul(matrix), target, clock)
-        rates.append((2 * side**3 / seconds, side))
-        if seconds > _LONGEST_MATMUL_S or 32 * matrix.nbytes > target.available_memory():
+        operations = 2 * side**3
+        rivals_s = operations / rival if rival else math.inf
+        seconds = _best_time(matmul(matrix), target, clock, give_up_s=rivals_s)
+        rates.append((operations / seconds, side))
+        longest_s = _PASS_S if seconds > rivals_s else _LONGEST_MATMUL_S
+        if seconds > longest_s or 32 * matrix.nbytes > target.available_memory():
             break
     return max(rates)
 
 
-def _best_time(kernel: Callable[[], object], target: Target, clock: Clock) -> float:
+def _best_time(kernel: Callable[[], object], target: Target, clock: Clock, give_up_s: float = math.inf) -> float:
     def one_pass(calls: int) -> float:
         target.synchronize()
         started = clock()
@@ -137,6 +144,6 @@ def _best_time(kernel: Callable[[], object], target: Target, clock: Clock) -> fl
 
     one_pass(1)  # The library sets itself up.
     times, deadline = [one_pass(1)], clock() + _KERNEL_S
-    while clock() < deadline:
+    while clock() < deadline and (len(times) < _PASSES_TO_JUDGE or min(times) < give_up_s):
         times.append(one_pass(max(1, round(_PASS_S / min(times)))))
     return min(times)

@@ -5,32 +5,57 @@ import pytest
 from genbench import compare
 from genbench.core.errors import Unsupported
 from genbench.core.report import Ceiling
+from genbench.kernels.cpu import build
+from genbench.kernels.peaks import Peaks
 from genbench.report.metrics import put_in_context
 from genbench.report.migrations import share_of_dtype
 from genbench.report.table import report_text
 from genbench.runner import ceilings
 from genbench.targets.cpu.target import CpuTarget
 from support.fake_gpu import FakeCard, plug_in
-from support.kernels import needs_kernels
+from support.kernels import BOTH_WIDTHS, needs_kernels, threads, use_instructions
 from support.reports import machine, noisy_case
 from support.running import resolve
 
 
-def test_ceilings_are_bytes_and_flops_over_the_best_time(monkeypatch):
-    monkeypatch.setattr(ceilings, "buffer_bytes", lambda caches, available: 2**20)
+@pytest.fixture
+def measure(monkeypatch):
+    """Every pass takes an eighth of a second."""
+    monkeypatch.setattr(ceilings, "buffer_bytes", lambda caches, available: 2**22)
     ticks = iter(range(10**6))
-    bandwidth, products = ceilings.measure_ceilings(CpuTarget(), ["float32"], 2, lambda: next(ticks) / 8)
-    assert (bandwidth.value, bandwidth.threads, bandwidth.kind) == (8 * 2**20, 2, "measured")
+    return lambda *dtypes: ceilings.measure_ceilings(CpuTarget(), dtypes, 2, lambda: next(ticks) / 8)
+
+
+def test_ceilings_are_bytes_and_flops_over_the_best_time(measure, general_path):
+    bandwidth, products = measure("float32")
+    assert (bandwidth.value, bandwidth.threads, bandwidth.kind) == (8 * 2**22, 2, "measured")
     assert (products.value, products.dtype) == (8 * 2 * 256**3, "float32")
 
 
+@pytest.mark.parametrize("instruction_set", BOTH_WIDTHS)
+def test_a_cpus_ceilings_are_its_vector_units_own(measure, monkeypatch, instruction_set):
+    use_instructions(monkeypatch, instruction_set)
+    with threads(3):
+        bandwidth, *rates = measure("float32", "float16", "bfloat16", "int8")
+    assert bandwidth.value == 8 * 2**22 and "stream read" in bandwidth.source
+    lanes, has_pairs = instruction_set.lanes, "avx512_bf16" in instruction_set.features
+    instructions = 3 * 64 * 2**15 * (12 if lanes == 8 else 16)
+    assert [each.value / (8 * 2 * instructions * lanes) for each in rates] == [1, 1, 1 + has_pairs, 4]
+
+
 @needs_kernels
-def test_the_int8_ceiling_is_measured_for_a_dynamic_scheme(monkeypatch):
-    monkeypatch.setattr(ceilings, "buffer_bytes", lambda caches, available: 2**20)
-    ticks = iter(range(10**6))
+def test_a_matmul_that_outruns_the_vector_units_is_the_ceiling(measure, monkeypatch):
+    monkeypatch.setattr(Peaks, "multipliers", lambda *_: {"slow units": lambda: 1})
     (job,) = resolve(model="shape:1x1x64", engine="eager", threads=2, quantize="int4").ceiling_jobs
-    _, int8 = ceilings.measure_ceilings(CpuTarget(), job.dtypes, job.threads, lambda: next(ticks) / 8)
-    assert (int8.value, int8.dtype, int8.threads) == (8 * 2 * 256**3, "int8", 2)
+    _, int8 = measure(*job.dtypes)
+    assert (int8.value, int8.dtype) == (8 * 2 * 256**3, "int8")
+
+
+@needs_kernels
+def test_ceilings_without_a_compiler_say_that_they_may_be_low(measure, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr("genbench.kernels.peaks.build", build.__wrapped__)
+    assert ["could not be built" in each.source for each in measure("float32")] == [True, True]
 
 
 @pytest.mark.parametrize(
