@@ -3,11 +3,11 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_int64, c_void_p
-from itertools import product
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -145,12 +145,23 @@ class TracedVocoder(VocoderEngine):
 ENGINES: dict[str, type[VocoderEngine]] = {"eager": PlainVocoder, "compiled": FusedVocoder, "neuron": TracedVocoder}
 
 
+class _Layer(NamedTuple):
+    """A part of the generator, from and to [rows, samples, channels]."""
+
+    run: Callable[[torch.Tensor], torch.Tensor]
+    # Input samples for each frame, and the values of its largest tensor for each of those.
+    rate: int
+    width: int
+    # Its receptive field on each side, in input samples.
+    overlap: int
+
+
 class FusedGenerator:
-    """Makes the model's weights channels-last, in place. A stage's blocks run on about `chunk_values` at a time."""
+    """Makes the model's weights channels-last, in place. Each layer runs on about `chunk_values` at a time."""
 
     def __init__(self, model: Generator, kernel: Callable[..., torch.Tensor], chunk_values: int | None) -> None:
         self._model, self._kernel, self._chunk_values = model, kernel, chunk_values
-        self._overlap = model.config.block_receptive_samples
+        self._layers = list(self._chain(model))
         self._constants: dict[nn.Module, list[torch.Tensor]] = {}
         for module in model.modules():
             if isinstance(module, Activation):
@@ -160,26 +171,42 @@ class FusedGenerator:
                 module.weight.data = module.weight.data.mT.contiguous().mT
 
     def __call__(self, mel: torch.Tensor) -> torch.Tensor:
-        model: Any = self._model
-        x = _convolve(model.first, mel.mT.contiguous())
-        for stage in model.stages:
-            x = _convolve(stage.upsample, x)
-            x = self._in_chunks(stage.blocks, x)
-        return self._model.bounded(_convolve(model.last, self._activate(model.activation, x)).flatten(1))
+        rows, _, frames = mel.shape
+        # Short rows go together, as far as any layer has room.
+        rows_at_once = max(self._chunk_of(layer, rows, frames * layer.rate)[0] for layer in self._layers)
+        return _join([self._vocode(some.mT.contiguous()) for some in mel.split(rows_at_once)], dim=0)
 
-    def _in_chunks(self, blocks: Any, x: torch.Tensor) -> torch.Tensor:
-        """The chunks overlap by the blocks' receptive field, so that the result is that of the whole."""
-        rows, length, channels = x.shape
-        if self._chunk_values is None or x.numel() <= self._chunk_values:
-            return self._average_blocks(blocks, x)
-        longest = max(self._chunk_values // channels, _MIN_CHUNK_IN_OVERLAPS * self._overlap)
-        size, rows_at_once = math.ceil(length / math.ceil(length / longest)), max(1, longest // length)
-        out = torch.empty_like(x)
-        for row, start in product(range(0, rows, rows_at_once), range(0, length, size)):
-            some, before = slice(row, row + rows_at_once), min(start, self._overlap)
-            chunk = self._average_blocks(blocks, x[some, start - before : start + size + self._overlap])
-            out[some, start : start + size] = chunk[:, before : before + size]
-        return out
+    def _vocode(self, x: torch.Tensor) -> torch.Tensor:
+        """Each layer takes its input from the one before as it needs it, so no long signal is ever stored."""
+        pieces, (rows, frames, _) = iter([x]), x.shape
+        for layer in self._layers:
+            length = frames * layer.rate
+            pieces = _in_chunks(layer, pieces, length, *self._chunk_of(layer, rows, length))
+        return self._model.bounded(_join(list(pieces), dim=1).flatten(1))
+
+    def _chunk_of(self, layer: _Layer, rows: int, length: int) -> tuple[int, int]:
+        """Its rows and its samples."""
+        if self._chunk_values is None:
+            return rows, length
+        longest = max(self._chunk_values // layer.width, _MIN_CHUNK_IN_OVERLAPS * layer.overlap)
+        return max(1, longest // length), math.ceil(length / math.ceil(length / longest))
+
+    def _chain(self, model: Any) -> Iterator[_Layer]:
+        def convolution(layer: Any, rate: int) -> _Layer:
+            (stride,), (kernel,) = layer.stride, layer.kernel_size
+            width = max(layer.in_channels, stride * layer.out_channels)
+            return _Layer(partial(_convolve, layer), rate, width, math.ceil(kernel / stride / 2))
+
+        def finish(x: torch.Tensor) -> torch.Tensor:
+            return _convolve(model.last, self._activate(model.activation, x))
+
+        rate, overlap = 1, model.config.block_receptive_samples
+        yield convolution(model.first, rate)
+        for stage in model.stages:
+            yield convolution(stage.upsample, rate)
+            rate *= stage.upsample.stride[0]
+            yield _Layer(partial(self._average_blocks, stage.blocks), rate, stage.upsample.out_channels, overlap)
+        yield _Layer(finish, rate, model.last.in_channels, _PAIRS + model.last.padding[0])
 
     def _average_blocks(self, blocks: Any, x: torch.Tensor) -> torch.Tensor:
         total = self._block(blocks[0], x)
@@ -197,6 +224,31 @@ class FusedGenerator:
                 y = self._activate(layer, y) if isinstance(layer, Activation) else _convolve(layer, y)
             x = y.add_(x)
         return x
+
+
+def _in_chunks(
+    layer: _Layer, pieces: Iterator[torch.Tensor], length: int, rows: int, size: int
+) -> Iterator[torch.Tensor]:
+    """Its output for each `size` samples of an input that comes in pieces. The overlap makes it that of the whole."""
+    held: list[torch.Tensor] = []
+
+    def chunk(start: int) -> torch.Tensor:
+        before = min(start, layer.overlap)
+        needed = before + min(size + layer.overlap, length - start)
+        while sum(each.shape[1] for each in held) < needed:
+            held.append(next(pieces))
+        x = _join(held, dim=1)
+        # A copy, so that the rest can be freed.
+        held[:] = [x[:, max(0, before + size - layer.overlap) :].clone()]
+        out = _join([layer.run(some.contiguous()) for some in x[:, :needed].split(rows)], dim=0)
+        stride = out.shape[1] // needed
+        return out[:, before * stride : (before + size) * stride]
+
+    return map(chunk, range(0, length, size))
+
+
+def _join(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
 
 
 def _convolve(layer: Any, x: torch.Tensor) -> torch.Tensor:

@@ -48,11 +48,25 @@ def test_torch_compile_makes_one_pass_of_it():
     assert error < 1e-5 and re.findall(r"empty_strided_cpu\(\((.*?)\)", code) == ["1, 1, 16", "1, 1, 16", "1, 50, 16"]
 
 
+def generator(folder, **changes):
+    config = case_config(**random_vocoder(folder, **changes), engine="eager")
+    return load_generator(config, torch.float32, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kernels", [[8, 4], [4, 2], [14, 8]], ids=str)
 @pytest.mark.parametrize(("rows", "frames"), [(1, 1), (2, 33), (5, 9), (1, 101)])
-def test_chunks_give_the_whole(tmp_path, monkeypatch, rows, frames):
+def test_chunks_give_the_whole(tmp_path, monkeypatch, rows, frames, kernels):
     monkeypatch.setattr(engines, "_MIN_CHUNK_IN_OVERLAPS", 1)
-    model = load_generator(case_config(**random_vocoder(tmp_path), engine="eager"), torch.float32, torch.device("cpu"))
+    model = generator(tmp_path, upsample_kernel_sizes=kernels)
     mel = torch.randn(rows, 12, frames, generator=torch.Generator().manual_seed(0))
     expected = model(mel)
     found = engines.FusedGenerator(model, engines.activate, 2000)(mel)
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
+
+
+def test_no_layer_sees_more_than_a_chunk_of_a_long_input(tmp_path, monkeypatch):
+    sizes, convolve = [], engines._convolve
+    monkeypatch.setattr(engines, "_convolve", lambda layer, x: sizes.append(x.numel()) or convolve(layer, x))
+    fused = engines.FusedGenerator(generator(tmp_path), lambda x, *_: x, 2**16)
+    assert fused(torch.zeros(1, 12, 10_000)).shape == (1, 80_000)
+    assert 2**15 < max(sizes) < 1.05 * 2**16
