@@ -92,7 +92,7 @@ INLINE auto sum(Vector values) {
 }
 template <class Vector>
 INLINE auto largest(Vector values) {
-    return across_lanes(values, greater<Vector>)[0];
+    return across_lanes(values, [](Vector a, Vector b) { return greater(a, b); })[0];
 }
 
 // Of LANES vectors, in place.
