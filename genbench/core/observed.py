@@ -36,6 +36,8 @@ class Observations(Data):
     quantization_kernel: str | None = Field(default=None, description="What multiplies by the quantized weights.")
     held_as: str | None = Field(default=None, description="The quantization whose layers took a checkpoint's codes.")
     kernel_dtype: str | None = Field(default=None, description="The type that it computes in, whatever --dtype is.")
+    experts_kernel: str | None = Field(default=None, description="What runs a mixture's packed experts.")
+    decode_experts_kernel: str | None = Field(default=None, description="What a compiled step runs them by instead.")
     tf32_matmul: bool = Field(default=False, description="Whether float32 matrix multiplications may use TF32.")
     tf32_cudnn: bool = Field(default=False, description="The same for cuDNN's convolutions.")
     cudnn_autotuning: bool = Field(default=False, description="Whether cuDNN timed its algorithms to choose one.")

@@ -51,6 +51,7 @@ class EngineObserved(TypedDict, total=False):
     decode_kernel: str
     graphs_compiled: int
     multiply_and_sum_layers: int
+    decode_experts_kernel: str
     compiled_for_any_batch: bool
     # On a CPU, what multiplied by the weights in each.
     prefill_products: str

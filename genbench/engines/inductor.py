@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported, summarize
-from genbench.engines.base import AttentionWatch, EngineObserved
+from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache, grouped_decode_attention, zeroed
 from genbench.engines.parts import GraphedStep, Parts, Step, check_replay
 from genbench.models import experts
@@ -107,7 +107,7 @@ class InductorBackend:
         weight_only = [each for each in model.module.modules() if isinstance(each, WeightOnlyLinear)]
         parts.reads_codes = all(each.reads_codes(rows) for each in weight_only)
         if experts_kernel:
-            parts.observed |= cast(EngineObserved, {"decode_experts_kernel": experts_kernel})
+            parts.observed["decode_experts_kernel"] = experts_kernel
         if self._multiply_and_sum:
             # Quantized layers and GPT-2's Conv1D keep their library's matmul.
             linears = sum(type(each) is torch.nn.Linear for each in model.module.modules())

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from genbench.core.case import Compilation, Notice
 from genbench.core.errors import Unsupported
-from genbench.core.observed import WarningCode
+from genbench.core.observed import Observed, WarningCode
 from genbench.engines import check, inductor
 from genbench.engines.base import AttentionWatch, Emit, Engine, EngineObserved
 from genbench.engines.cache import CachedModel, Choice, zeroed
@@ -17,6 +17,7 @@ from genbench.engines.cpu import CppBackend
 from genbench.engines.families import why_not_fused
 from genbench.engines.parts import Parts
 from genbench.kernels.cpu import gather_weights
+from genbench.models import experts
 from genbench.models.info import CaseConfig
 from genbench.models.loader import LoadedModel
 from genbench.targets.base import Target
@@ -32,6 +33,7 @@ class DecodeLoop(Engine):
     @torch.no_grad()
     def __init__(self, model: Any, target: Target) -> None:
         super().__init__(model, target)
+        experts.skip_idle(model)
         graphs = self.compiles and target.replays_graphs
         # One kernel for both sides: a GPU's fused ones round differently, and a deep model magnifies that.
         with sdpa_kernel(SDPBackend.MATH):
@@ -97,6 +99,9 @@ class DecodeLoop(Engine):
 
     def reads_codes(self) -> bool:
         return self.parts.reads_codes
+
+    def observed(self) -> Observed:
+        return super().observed() | experts.observe(self.model)
 
     def warnings(self) -> list[Notice]:
         return super().warnings() + self.parts.warnings

@@ -17,7 +17,7 @@ from genbench.core.errors import ModelUnavailable, summarize
 from genbench.core.plan import ModelRef
 from genbench.core.shapes import Shape, parse_shape
 from genbench.core.values import HUB_ID
-from genbench.models import checkpoint, gguf_file, hub, quantization, shards, weights, wrappers
+from genbench.models import checkpoint, experts, gguf_file, hub, quantization, shards, weights, wrappers
 from genbench.models.architecture import reach_of_positions
 from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.info import Adapter, ModelInfo, ModelSource
@@ -94,6 +94,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
         seed=seed,
         vocabulary=text.vocab_size,
         quantizable_parameters=sum(each.weight.numel() for each in quantizable_layers(skeleton).values()),
+        expert_parameters=sum(each.numel() for each in experts.packed_weights(skeleton).values()),
         head_parameters=skeleton.get_output_embeddings().weight.numel() if head_layers(skeleton) else 0,
         keeps_tied_table=keeps_tied_table(skeleton),
         checkpoint_quantization=_quantization_of(source),

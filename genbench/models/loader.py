@@ -18,12 +18,12 @@ from transformers.pytorch_utils import Conv1D
 from genbench.core.case import Compilation, Notice
 from genbench.core.errors import ModelUnavailable, Unsupported, summarize
 from genbench.core.observed import Observed, WarningCode
-from genbench.models import wrappers
+from genbench.models import experts, wrappers
 from genbench.models.info import CaseConfig, ModelInfo, ModelSource
 from genbench.models.inspection import build_model, build_skeleton, load_config
 from genbench.models.integer import ALL
 from genbench.models.quantization import quantizer_for, scales
-from genbench.models.quantizer import Quantizer, quantizable_layers
+from genbench.models.quantizer import Quantizer, quantizable_experts, quantizable_layers
 from genbench.models.shards import take_shard
 from genbench.models.stored import StoredQuantizer
 from genbench.models.weights import plain_tensors, weights_folder
@@ -85,7 +85,7 @@ def load_model(
     return LoadedModel(
         module=model,
         weights_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        observed={"attention": model.config._attn_implementation, **observed},
+        observed={"attention": model.config._attn_implementation, **experts.observe(model), **observed},
         warnings=warnings + doubts,
     )
 
@@ -100,9 +100,10 @@ def load_checkpoint(
             skeleton = build_skeleton(config, trust_remote_code=trust_remote_code)
             model, outcome = quantizer.from_pretrained(info, skeleton, output_loading_info=True, **options)
         else:
-            model, outcome = _from_pretrained(
-                info.source, config, trust_remote_code, output_loading_info=True, **options
-            )
+            with quantizer.loading():
+                model, outcome = _from_pretrained(
+                    info.source, config, trust_remote_code, output_loading_info=True, **options
+                )
     except ImportError as error:
         raise Unsupported(f"{name} needs a package that is not installed ({summarize(error)}).") from error
     except RuntimeError as error:
@@ -162,6 +163,7 @@ def load_shard(case_config: CaseConfig, config: Any, quantizer: Quantizer) -> tu
 def build_random(config: Any, quantizer: Quantizer, seed: int, *, trust_remote_code: bool) -> Any:
     model, target = build_undrawn(config, quantizer.dtype, seed, trust_remote_code=trust_remote_code), quantizer.target
     layers = quantizable_layers(model) if quantizer.name != "none" else {}
+    packed = set(quantizable_experts(model, quantizer.name))
     names = {parameter: its_names for parameter, its_names in names_of(model).items() if parameter.is_meta}
     # Quantizing a layer takes several times its size for a moment, so layers go one at a time.
     quantizing = Lock()
@@ -169,6 +171,8 @@ def build_random(config: Any, quantizer: Quantizer, seed: int, *, trust_remote_c
     def materialize(deferred: nn.Parameter) -> None:
         first = names[deferred][0]
         device = quantizer.device if first.removesuffix(".weight") in layers else target.device
+        # The device may have room for only their codes.
+        device = torch.device("cpu") if first in packed else device
         weight = nn.Parameter(draw(deferred, draw_key(model, seed, first), device), requires_grad=False)
         for name in names[deferred]:
             owner, _, attribute = name.rpartition(".")
@@ -181,8 +185,9 @@ def build_random(config: Any, quantizer: Quantizer, seed: int, *, trust_remote_c
 
     # On the host, those that wait their turn would take the memory that quantizing is meant to save.
     waits_on_host = layers and quantizer.device.type == "cpu"
-    with ThreadPoolExecutor(1 if waits_on_host else torch.get_num_threads()) as pool:
+    with quantizer.loading(), ThreadPoolExecutor(1 if waits_on_host else torch.get_num_threads()) as pool:
         list(pool.map(materialize, names))
+    quantizer.quantize_experts(model)
     quantizer.quantize_head(model)
     return model.to(target.device)
 

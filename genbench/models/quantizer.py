@@ -47,7 +47,7 @@ def _only_multiplies(layer: nn.Module) -> bool:
 
 def quantizable_experts(model: Any, quantization: str) -> dict[str, nn.Parameter]:
     """The packed weights of experts that this quantization takes."""
-    return experts.packed_weights(model) if quantization in ("int8", "int4") else {}
+    return experts.packed_weights(model) if quantization in FORMATS and FORMATS[quantization].experts else {}
 
 
 def is_transposed(layer: nn.Module) -> bool:
