@@ -65,6 +65,9 @@ def why_unable(machine: Machine, model: Model, storage: Storage, length: int, *,
     why = machine.spec.why_unable(model.architecture.config, storage.quantization, length)
     if why and not (is_served and storage.quantization == "none"):
         return why
+    is_bnb = library_of(storage.quantization) is Library.BITSANDBYTES
+    if is_bnb and model.architecture.family == "falcon" and model.has_weights and not model.stored:
+        return "bitsandbytes takes none of a Falcon checkpoint's layers"
     if storage.quantization == "fp8" and not machine.processor.has_fp8:
         return "fp8 needs an NVIDIA GPU from Ada on"
     if storage.quantization == "fp8" and storage.dtype != "bfloat16":

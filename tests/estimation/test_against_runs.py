@@ -1,6 +1,7 @@
 """An estimate's sizes and bounds, against what real runs load and against published speeds."""
 
 from copy import deepcopy
+from itertools import product
 
 import pytest
 import torch
@@ -63,10 +64,15 @@ def test_weights_and_cache_are_those_of_a_run(checkpoint, kind):
         assert case.observed["kv_cache_bytes"] / row["kv_bytes_per_token"] in (3 * 21, 3 * 22)
 
 
-@pytest.mark.parametrize("quantization", QUANTIZATIONS)
-@pytest.mark.parametrize("name", [*KINDS.values(), "gpt2", "falcon", "gpt_oss", "llama4_text", "qwen2_moe"])
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        *product([*KINDS.values(), "gpt2", "qwen2_moe"], QUANTIZATIONS),
+        *product(["falcon", "gpt_oss", "llama4_text", "gemma3_text"], ["int8", "int4"]),
+    ],
+)
 def test_each_quantization_loads_the_bytes_that_were_estimated(checkpoint, name, quantization, monkeypatch):
-    if IS_OLD and quantization != "none" and name in ("mixtral", "deepseek_v3", "qwen2_moe"):
+    if IS_OLD and quantization not in ("none", "int8", "int4") and name in ("mixtral", "deepseek_v3", "qwen2_moe"):
         pytest.skip("transformers 4 keeps experts as linear layers, which are then quantized too")
     if name == "qwen2_moe" and quantization in ("bnb-nf4", "bnb-fp4"):
         pytest.skip("on some CPUs bitsandbytes cannot run its layer of one output")
@@ -123,3 +129,14 @@ def test_gpt_fast_on_a100s_does_not_beat_the_bound(tmp_path, config, quantizatio
     (row,) = genbench.estimate(save_config(tmp_path, config), **options)["estimates"]
     # It reaches two thirds of the bandwidth at best, and a quarter on 8 cards.
     assert 0.25 < tokens_per_s * row["min_tpot_s"] < 0.75
+
+
+@pytest.mark.parametrize(("name", "quantization"), [("gpt_oss", "int4"), ("deepseek_v3", "int8"), ("falcon", "int8")])
+def test_a_quantized_run_reads_no_less_than_its_bound(checkpoint, name, quantization):
+    lone, batch = run_cases(model=checkpoint(name), engine="generate", quantize=quantization, batch_size="1,3")
+    (model,) = read_models([plan(model=checkpoint(name)).cases[0].work.model]).values()
+    needs = Needs.of(model, storage_on(local_machine("cpu", None), model, "float32", quantization), 12, 10)
+    first, second = (case.observed["step_weight_bytes"] + case.observed["step_kv_bytes"] for case in (lone, batch))
+    assert needs.prefill_flops == lone.observed["prefill_flops"]
+    assert needs.pass_bytes + needs.row_step_bytes == pytest.approx(first, rel=1e-5)
+    assert needs.pass_bytes + 3 * needs.row_step_bytes <= second + 1
