@@ -62,7 +62,7 @@ def count_traffic(model: Any) -> Traffic | str:
     # A tied table is read whole all the same, as the head.
     others = [each for each in used if each is not head and each not in tables and each not in routed]
     try:
-        experts, routed_multiply_adds = _count_experts(model, stacks, others)
+        experts, routed_multiply_adds = _count_experts(model, stacks)
         layers = _count_attention(model.config.get_text_config(decoder=True), layout)
     except Unsupported as why:
         return str(why)
@@ -76,19 +76,21 @@ def count_traffic(model: Any) -> Traffic | str:
     )
 
 
-def _count_experts(model: Any, stacks: dict[str, Any], others: list[nn.Module]) -> tuple[list[ExpertLayer], int]:
+def _count_experts(model: Any, stacks: dict[str, Any]) -> tuple[list[ExpertLayer], int]:
     """With the multiply-adds of one token's experts."""
     config = model.config.get_text_config(decoder=True)
     if not (chosen := experts_per_token(config)) and not stacks:
         return [], 0
     if getattr(config, "zero_expert_num", None):
         raise Unsupported("some of the model's experts do no work, and genbench does not count such a mixture")
-    is_stacked_elsewhere = any(each.dim() > 2 for module in others for each in module.parameters(recurse=False))
-    if is_stacked_elsewhere or (stacks and not isinstance(chosen, int)):
-        raise Unsupported("the model's experts are laid out in a way that genbench does not count")
     # Packed weights do not show their sizes.
     with torch.device("meta"):
-        plain = routed_blocks(type(model)(copy.deepcopy(model.config)))
+        skeleton = type(model)(copy.deepcopy(model.config))
+    plain = routed_blocks(skeleton)
+    known = tuple(f"{name}.experts." for name in stacks)
+    elsewhere = any(each.dim() > 2 and not key.startswith(known) for key, each in skeleton.named_parameters())
+    if elsewhere or (stacks and not isinstance(chosen, int)):
+        raise Unsupported("the model's experts are laid out in a way that genbench does not count")
     layers, multiply_adds = [], 0
     for name, stack in stacks.items():
         like = plain[name].experts
