@@ -42,7 +42,7 @@ class Needs(NamedTuple):
         mean_kv_bytes = traffic.decode_kv_bytes(prompt, new) / max(1, steps)
         return cls(
             weights_bytes=architecture.weights_bytes(storage),
-            kv_bytes_per_token=architecture.kv_bytes_per_token(storage.dtype),
+            kv_bytes_per_token=architecture.kv_bytes_per_token(storage),
             kv_bytes=traffic.kv_bytes(prompt + new),
             mean_kv_bytes=mean_kv_bytes,
             pass_bytes=traffic.weight_bytes,
@@ -57,7 +57,11 @@ def storage_on(machine: Machine, model: Model, dtype: str, quantization: str, *,
     processor = machine.processor
     scale_bytes = _DOUBLE_QUANTIZED_SCALE_BYTES if model.is_double_quantized else _SCALE_BYTES
     scale_bytes = _REPACKED_SCALE_BYTES if processor.repacks_bnb else scale_bytes
-    return Storage(processor.dtype if dtype == "auto" else dtype, quantization, scale_bytes, is_served)
+    dtype = processor.dtype if dtype == "auto" else dtype
+    held_as = "none"
+    if model.format and not is_served:
+        held_as = model.format.held_as(processor.has_fp8 and dtype == "bfloat16", model.architecture.has_experts)
+    return Storage(dtype, quantization, scale_bytes, is_served, model.format, held_as)
 
 
 def why_unable(machine: Machine, model: Model, storage: Storage, length: int, *, is_served: bool) -> str | None:
@@ -79,7 +83,7 @@ def shard_counts(machine: Machine, model: Model, quantization: str, *, is_served
     """A server shards any architecture, and genbench's own engines only some."""
     is_own = machine.spec.rank_per_device and not is_served
     is_sharded = model.architecture.is_sharded and library_of(quantization) is not Library.BITSANDBYTES
-    if is_own and not is_sharded:
+    if is_own and (model.format or not is_sharded):
         return [1]
     return machine.spec.shard_counts(model.architecture.config, machine.processor, machine.devices)
 
@@ -88,7 +92,10 @@ def peak_flops(machine: Machine, storage: Storage) -> float | None:
     """Of one device, in the fastest arithmetic that the storage may use. None if that rate is not known."""
     if not (sheet := machine.processor.datasheet):
         return None
-    rates, kind = sheet.flops_per_s, QUANTIZATIONS.get(storage.quantization)
+    rates, kind = sheet.flops_per_s, QUANTIZATIONS.get(storage.layout)
+    if storage.stored and storage.is_served:
+        eight_bit = peak_flops(machine, Storage(storage.dtype, "fp8" if machine.processor.has_fp8 else "int8"))
+        return eight_bit and eight_bit * (2 if "fp4" in storage.quantization and machine.processor.has_fp4 else 1)
     if kind is None:
         return rates.get(storage.dtype)
     if kind.library is Library.BITSANDBYTES and kind.bits == 4:
@@ -96,7 +103,7 @@ def peak_flops(machine: Machine, storage: Storage) -> float | None:
         restored = "bfloat16" if machine.processor.repacks_bnb else storage.dtype
         return max(rates[restored], rates.get(storage.dtype, 0)) if restored in rates else None
     half = max(rates.get("bfloat16", 0), rates.get("float16", 0))
-    stated = rates.get("fp8" if storage.quantization == "fp8" else "int8")
+    stated = rates.get("fp8" if storage.layout == "fp8" else "int8")
     found = stated or half * (machine.spec.eight_bit_speedup or 0)
     return max(found, rates.get(storage.dtype, 0)) if found else None
 

@@ -13,6 +13,7 @@ from genbench.core.errors import BadInput, ModelUnavailable, Unsupported, summar
 from genbench.core.files import read_text
 from genbench.core.plan import ModelRef
 from genbench.core.shapes import NAMED_SHAPES, PREFIX, parse_shape
+from genbench.models import stored_format
 from genbench.models.architecture import Architecture, count_architecture
 from genbench.models.checkpoint import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 
@@ -28,6 +29,8 @@ class Model(NamedTuple):
     is_double_quantized: bool
     # False for a shape, and for a config that comes alone.
     has_weights: bool
+    # That of `stored`, unless it is bitsandbytes'.
+    format: stored_format.StoredFormat | None = None
 
     def quantization_for(self, asked: str | None) -> str:
         if self.stored and asked not in (None, self.stored):
@@ -146,17 +149,24 @@ def _count(ref: ModelRef, config: dict[str, Any]) -> Model:
         architecture = count_architecture(config)
     except Unsupported as why:
         raise ModelUnavailable(f"cannot count {ref.name}: {why}. Measure it with `genbench text`.") from None
-    held = config.get("quantization_config") or {}
-    stored = _bnb_format(held) if isinstance(held, dict) else None
-    if held and not stored:
+    held, form = stored_format.settings_of(config) or {}, stored_format.read(config)
+    stored = form.label if form else _bnb_format(held) if isinstance(held, dict) else None
+    unknown = "genbench does not count those settings" if held and not stored else None
+    if obstacle := _why_uncounted(form, held) if form else unknown:
         method = held.get("quant_method") if isinstance(held, dict) else None
         raise ModelUnavailable(
-            f"cannot count {ref.name}: its weights are stored as {method or 'an unnamed format'!s:.40}, with "
-            "settings that genbench does not count. Name its unquantized checkpoint, with --quantize."
+            f"cannot count {ref.name}: its weights are stored as {method or 'an unnamed format'!s:.40}, and {obstacle}. "
+            "Name its unquantized checkpoint, with --quantize."
         )
     is_alone = ref.path is not None and not any(_holds(Path(ref.path), name) for name in WEIGHT_FILES)
     is_double = bool(held.get("bnb_4bit_use_double_quant"))
-    return Model(ref, architecture, stored, is_double, not (ref.random_weights or is_alone))
+    return Model(ref, architecture, stored, is_double, not (ref.random_weights or is_alone), form)
+
+
+def _why_uncounted(form: stored_format.StoredFormat, held: dict[str, Any]) -> str | None:
+    if form.problem or form.bytes_per_weight is None:
+        return form.problem or "its layers differ in their bits"
+    return "its head is quantized too" if held.get("lm_head") else None
 
 
 def _bnb_format(held: dict[str, Any]) -> str | None:

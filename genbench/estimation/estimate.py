@@ -115,7 +115,7 @@ class Estimate:
         self._needs: dict[Storage, Needs] = {}
         kinds = dict.fromkeys(map(model.quantization_for, question.quantize))
         # One workload measures the whole shortlist, so that its reports have work in common.
-        self._is_servable = all(kind in _SERVED_QUANTIZATIONS for kind in kinds)
+        self._is_servable = bool(model.format) or all(kind in _SERVED_QUANTIZATIONS for kind in kinds)
         self.is_served = model.has_weights and self._is_servable
         self.rows = [self._row(machine, kind) for kind in kinds for machine in machines]
 
@@ -153,7 +153,7 @@ class Estimate:
     def command(self, row: Row) -> str | None:
         """The line that measures the row's cheapest set-up. None if the shortlist's workload cannot."""
         assert row.cheapest
-        if self._why_only_served(row):
+        if self._why_only_served(row) or self._lacks_server(row):
             return None
         question, machine, ref = self.question, self._stand_in(row) or row.machine, self.question.model
         is_job, memory = self._is_job(row), row.cheapest.memory_bytes
@@ -165,7 +165,7 @@ class Estimate:
         else:
             largest = self._batch_size(row.cheapest, _job_memory(row.cheapest) if is_job else memory)
             options["batch_size"] = ",".join(map(str, _ladder(largest, is_compiled=machine.spec.compiles_ahead)))
-        if row.storage.quantization != "none":
+        if row.storage.quantization != "none" and not self.model.format:
             options["quantize"] = row.storage.quantization
         if question.dtype != "auto":
             options["dtype"] = question.dtype
@@ -202,9 +202,12 @@ class Estimate:
             changes = [] if self.model.has_weights else ["a Hub id or a folder that has the weights"]
             changes += [] if self._is_servable else ["no --quantize but none and fp8"]
             remedy = f"For a `serve` line, estimate again with {', and '.join(changes)}"
-            if self.model.stored:
+            if self.model.stored and not self.model.format:
                 remedy = "For a `serve` line, estimate again with its unquantized checkpoint"
             yield f"`text` cannot measure this: {why}. {remedy}."
+            return
+        if self._lacks_server(row):
+            yield "Only vLLM serves this format, and the CPU's serving image lacks it. Measure it with `text` there."
             return
         if why := machine.spec.why_unable(self.model.architecture.config, row.storage.quantization, question.length):
             yield f"Only a server can run it there, if that can: {why}."
@@ -236,6 +239,12 @@ class Estimate:
             yield "fp8 is counted as vLLM holds it, with the experts quantized too."
         if architecture.has_experts and any(row.storage.quantization.startswith("bnb-") for row in rows):
             yield "bitsandbytes leaves the experts as they are. int8 and int4 quantize them too."
+        if form := self.model.format:
+            taken = "the experts" if form.experts_only else "every linear layer and expert but the head and routers"
+            yield (
+                f"{form.label} is counted as vLLM holds it, on {taken}. `text` may widen it, and then needs more: "
+                "its --dry-run says how much."
+            )
         if any(row.needs.pass_bytes < _CACHED_BYTES for row in rows):
             yield "A model this small may stay in a processor's caches, and then beat these bounds."
         for row in rows:
@@ -309,6 +318,8 @@ class Estimate:
         if self.is_served:
             return None
         model, placement, quantization = self.model, row.cheapest, row.storage.quantization
+        if model.format:
+            return f"random weights are not stored as {quantization}"
         if why := why_unable(row.machine, model, row.storage, self.question.length, is_served=False):
             return why
         if model.architecture.has_experts and quantization == "fp8":
@@ -319,6 +330,9 @@ class Estimate:
         if (needed := self._one_row_bytes(placement)) > placement.memory_bytes:
             return f"with its own KV cache, one request needs {format_bytes(needed)}"
         return None
+
+    def _lacks_server(self, row: Row) -> bool:
+        return bool(self.model.format) and not row.machine.spec.shard_option
 
     def _one_row_bytes(self, placement: Placement) -> int:
         own = placement.allocated_kv_bytes(self.model, self.question.length)

@@ -70,7 +70,10 @@ class Forecaster:
                 sizes[f"Not counted: {model}"] = None
             else:
                 dtype = "bfloat16" if case.variant.dtype == "auto" else case.variant.dtype
-                storage = Storage(dtype, model.stored or case.variant.quantization or "none")
+                quantization = model.stored or case.variant.quantization or "none"
+                # How genbench's engines hold a stored format depends on the device. It is never smaller than this.
+                is_served = bool(model.format) or spec_of(case.work).runs_server
+                storage = Storage(dtype, quantization, is_served=is_served, stored=model.format)
                 size = format_bytes(model.architecture.weights_bytes(storage))
                 sizes[f"{_label(model, storage)} needs {size} for its weights alone."] = None
         return _block(name, [f"What fits and the least time are unknown: {why}.", *_at_most(list(sizes))])
@@ -211,6 +214,8 @@ def _run_key(case: _Case) -> Hashable:
 
 
 def _label(model: Model, storage: Storage) -> str:
+    if storage.stored and not storage.is_served and storage.held_as == "none":
+        return f"{model.ref.name}, unpacked from {storage.quantization} to {storage.dtype},"
     return f"{model.ref.name} in {storage.dtype if storage.quantization == 'none' else storage.quantization}"
 
 

@@ -13,6 +13,7 @@ from genbench.core.counts import AttentionLayer, ExpertLayer, Traffic
 from genbench.core.errors import Unsupported
 from genbench.core.shapes import MAX_LAYERS
 from genbench.models.info import DTYPE_BYTES, QUANTIZATIONS, Library
+from genbench.models.stored_format import StoredFormat
 
 # Those that genbench's engines shard. Their layers have seven separate matrices, and no norm that spans the heads.
 SHARDED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "smollm3")
@@ -30,17 +31,32 @@ class Storage(NamedTuple):
     # What bitsandbytes keeps for each block of 4-bit values.
     block_scale_bytes: float = 4
     is_served: bool = False
+    # A checkpoint's own format, whose label `quantization` then is. A server holds it as it is stored.
+    stored: StoredFormat | None = None
+    # The quantization in whose layers genbench's engines hold that.
+    held_as: str = "none"
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        if self.quantization == "none":
+        if self.stored and self.is_served and not self.stored.experts_only:
+            return int(outputs * inputs * (self.stored.bytes_per_weight or 0))
+        if self.layout == "none":
             return outputs * inputs * DTYPE_BYTES[self.dtype]
-        kind = QUANTIZATIONS[self.quantization]
+        kind = QUANTIZATIONS[self.layout]
         if kind.bits == 8:
             return outputs * (inputs + 4)  # With a float32 scale for each output.
         if kind.library is Library.GENBENCH:
             return int(outputs * math.ceil(inputs / _INT4_GROUP) * _INT4_GROUP * kind.bytes_per_weight)
         # Each layer has its own table of the 16 values, in float32.
         return int(outputs * inputs * (1 / 2 + self.block_scale_bytes / _BNB_BLOCK)) + 16 * 4
+
+    @property
+    def layout(self) -> str:
+        return self.held_as if self.stored else self.quantization
+
+    @property
+    def cache_value_bytes(self) -> int:
+        """A server quantizes its cache if the checkpoint asks for that."""
+        return 1 if self.is_served and "-kv" in self.quantization else DTYPE_BYTES[self.dtype]
 
     @property
     def of_head(self) -> "Storage":
@@ -50,7 +66,10 @@ class Storage(NamedTuple):
     @property
     def of_experts(self) -> "Storage":
         """transformers 5 stacks them in tensors that are no linear layers, which only some formats take."""
-        takes = self.quantization in ("int8", "int4") or (self.is_served and self.quantization == "fp8")
+        if self.stored and self.is_served:
+            # Whichever method it is, it takes the experts.
+            return self._replace(stored=self.stored._replace(method=""))
+        takes = self.layout in ("int8", "int4") or (self.is_served and self.quantization == "fp8")
         return self if takes else Storage(self.dtype)
 
 
@@ -126,11 +145,11 @@ class Architecture:
         experts = sum(each.total * each.one.size(storage.of_experts) for each in self.experts)
         return self.body.size(storage) + experts + self._head_bytes(storage) + tables
 
-    def kv_bytes_per_token(self, dtype: str) -> int:
-        return DTYPE_BYTES[dtype] * sum(layer.bytes_per_position for layer in self.attention)
+    def kv_bytes_per_token(self, storage: Storage) -> int:
+        return storage.cache_value_bytes * sum(layer.bytes_per_position for layer in self.attention)
 
     def traffic(self, storage: Storage) -> Traffic:
-        size = DTYPE_BYTES[storage.dtype]
+        size, cached = DTYPE_BYTES[storage.dtype], storage.cache_value_bytes
         entry = 1 if self.is_tied and storage.of_head.quantization in QUANTIZATIONS else size
         experts = [ExpertLayer(each.total, each.chosen, each.one.size(storage.of_experts)) for each in self.experts]
         routed = sum(each.chosen * each.bytes_per_expert for each in experts)
@@ -140,7 +159,7 @@ class Architecture:
             lookup_bytes=self.width * (entry + size * bool(self.positions)),
             body_multiply_adds=self.body.linear_values + multiply_adds,
             head_multiply_adds=self.vocabulary * self.width,
-            layers=[replace(each, bytes_per_position=size * each.bytes_per_position) for each in self.attention],
+            layers=[replace(each, bytes_per_position=cached * each.bytes_per_position) for each in self.attention],
             experts=experts,
         )
 

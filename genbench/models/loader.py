@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from genbench.core.case import Compilation, Notice
 from genbench.core.errors import ModelUnavailable, Unsupported, summarize
 from genbench.core.observed import Observed, WarningCode
+from genbench.core.shapes import DRAWS_EACH_EXPERT
 from genbench.models import experts, wrappers
 from genbench.models.info import CaseConfig, ModelInfo, ModelSource
 from genbench.models.inspection import build_model, build_skeleton, load_config
@@ -197,7 +198,10 @@ def build_undrawn(config: Any, dtype: torch.dtype, seed: int, *, trust_remote_co
     vars(config).pop("quantization_config", None)
     torch.manual_seed(seed)
     with register_module_parameter_registration_hook(_defer_matrix):
-        return build_model(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = build_model(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    if getattr(config, DRAWS_EACH_EXPERT, False):
+        _defer_each_expert(model)
+    return model
 
 
 def draw_key(model: Any, seed: int, name: str) -> str:
@@ -220,10 +224,31 @@ def _defer_matrix(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
 
 
+def _defer_each_expert(model: nn.Module) -> None:
+    """As transformers 4 holds them: a router is a linear layer, and so is each matrix of each expert."""
+    for name, parameter in list(model.named_parameters()):
+        if parameter.ndim == 3 or name.endswith(".gate.weight"):
+            owner, _, attribute = name.rpartition(".")
+            deferred = nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
+            vars(deferred)[DRAWS_EACH_EXPERT] = parameter.ndim == 3
+            setattr(model.get_submodule(owner), attribute, deferred)
+
+
+def _draw_each_expert(like: torch.Tensor, key: str, device: torch.device) -> torch.Tensor:
+    stack, _, name = key.rpartition(".")
+    weight, parts = torch.empty_like(like, device=device), name.removesuffix("_proj").split("_")
+    for number, expert in enumerate(weight):
+        for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+            matrix.copy_(draw(matrix, f"{stack}.{number}.{part}_proj.weight", device))
+    return weight
+
+
 def draw(
     like: torch.Tensor, key: str, device: torch.device, deviation: float = _STANDARD_DEVIATION, rows: slice = ALL
 ) -> torch.Tensor:
     """Always with the host's generator, since a GPU's would give another model. The host holds only one block."""
+    if getattr(like, DRAWS_EACH_EXPERT, False):
+        return _draw_each_expert(like, key, device)
     generator = torch.Generator().manual_seed(zlib.crc32(key.encode()))
     weight = torch.empty(like[rows].shape, dtype=like.dtype, device=device)
     scratch = torch.empty(min(_BLOCK, like.numel()), dtype=torch.float32)

@@ -60,6 +60,7 @@ class Processor(NamedTuple):
     # What --dtype auto is there.
     dtype: str = "bfloat16"
     has_fp8: bool = False
+    has_fp4: bool = False
     # Whether bitsandbytes repacks its 4-bit layers there, with scales of half the size.
     repacks_bnb: bool = False
 

@@ -1,12 +1,14 @@
 """The counts of mixtures of experts and of latent attention, against what torch sees them do."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from genbench.core.shapes import NAMED_SHAPES
 from genbench.engines import routing
 from genbench.engines.counts import count_case, count_traffic, count_traffic_of_config
 from support.architectures import TINY
@@ -126,3 +128,12 @@ def test_a_run_has_shares_and_says_how_many_experts_it_read(tmp_path):
     further = 3 * (batch.observations.step_experts - 2) * 4 * 3 * 128 * 64 + 3 * 4 * 128
     assert batch.observed["step_weight_bytes"] - lone.observed["step_weight_bytes"] == pytest.approx(further, rel=1e-3)
     assert batch.metrics["decode_bytes_per_s"].value > 0 and batch.metrics["prefill_flops_per_s"].value > 0
+
+
+def test_the_qwen3_shape_is_one_model_however_transformers_holds_its_experts(monkeypatch):
+    """The tokens are those of transformers 4.57, which lists the experts that 5 stacks."""
+    shape = replace(NAMED_SHAPES["qwen3-30b-a3b"], layers=2, width=256, heads=4, head_width=16, vocabulary=512)
+    smaller = shape.extra | {"num_experts": 16, "moe_intermediate_size": 128}
+    monkeypatch.setitem(NAMED_SHAPES, "qwen3-30b-a3b", replace(shape, extra=smaller))
+    (case,) = run_cases(model="shape:qwen3-30b-a3b", engine="generate", dtype="float32", batch_size=2, new_tokens=6)
+    assert case.output_token_ids == [[184, 34, 362, 470, 388, 13], [416, 114, 12, 353, 276, 153]]

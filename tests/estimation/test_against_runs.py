@@ -140,3 +140,25 @@ def test_a_quantized_run_reads_no_less_than_its_bound(checkpoint, name, quantiza
     assert needs.prefill_flops == lone.observed["prefill_flops"]
     assert needs.pass_bytes + needs.row_step_bytes == pytest.approx(first, rel=1e-5)
     assert needs.pass_bytes + 3 * needs.row_step_bytes <= second + 1
+
+
+@pytest.mark.skipif(IS_OLD, reason="the Neuron image has no compressed-tensors")
+@pytest.mark.parametrize(
+    ("save", "arguments"),
+    [("awq", ()), ("awq", ("mixtral",)), ("fp8", ()), ("mxfp4", ()), ("compressed", ("W8A8",))],
+)
+def test_a_stored_format_is_held_and_read_as_the_forecast_says(tmp_path, save, arguments):
+    from support import stored
+
+    getattr(stored, f"save_{save}")(tmp_path, *arguments)
+    (case,) = run_cases(model=tmp_path, engine="generate")
+    (model,) = read_models([plan(model=tmp_path).cases[0].work.model]).values()
+    own, served = (
+        Needs.of(model, storage_on(local_machine("cpu", None), model, "float32", model.stored, is_served=each), 12, 10)
+        for each in (False, True)
+    )
+    assert model.stored == case.variant.quantization and own.prefill_flops == case.observed["prefill_flops"]
+    assert own.weights_bytes == pytest.approx(case.metrics["weights_bytes"].value, rel=1e-3)
+    read = case.observed["step_weight_bytes"] + case.observed["step_kv_bytes"]
+    assert own.pass_bytes + own.row_step_bytes == pytest.approx(read, rel=1e-3)
+    assert served.pass_bytes <= own.pass_bytes

@@ -7,9 +7,10 @@ import pytest
 
 import genbench
 from genbench.core.errors import BadInput
+from genbench.core.shapes import parse_shape
 from genbench.core.values import model_reference
 from genbench.estimation import configs
-from support.architectures import LLAMA_2_7B, save_config
+from support.architectures import LLAMA_2_7B, MIXTRAL, save_config
 
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
@@ -108,7 +109,53 @@ def test_a_bitsandbytes_checkpoint_counts_as_what_it_holds(tmp_path):
         row(LLAMA_2_7B | {"quantization_config": NF4}, quantize="int8")
 
 
-@pytest.mark.parametrize("held", [{"quant_method": "awq"}, NF4 | {"llm_int8_skip_modules": ["mlp"]}])
+def _compressed(**more):
+    eight = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    groups = {"all": {"weights": eight, "input_activations": eight | {"dynamic": True}}}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups, **more}
+
+
+@pytest.mark.parametrize(
+    ("config", "held", "gigabytes"),
+    [
+        (LLAMA_2_7B, {"quant_method": "awq", "bits": 4, "group_size": 128}, 3.89),
+        (LLAMA_2_7B, {"quant_method": "gptq", "bits": 4, "group_size": 128}, 3.89),
+        (LLAMA_2_7B, _compressed(), 7.0),
+        (MIXTRAL, {"quant_method": "awq", "bits": 4, "group_size": 128}, 24.65),
+        (parse_shape("qwen3-30b-a3b").config(), {"quant_method": "fp8", "weight_block_size": [128, 128]}, 31.17),
+        (parse_shape("gpt-oss-20b").config(), {"quant_method": "mxfp4"}, 13.76),
+    ],
+)
+def test_a_stored_format_counts_as_a_server_holds_it(tmp_path, config, held, gigabytes):
+    folder = save_config(tmp_path, config | {"quantization_config": held}, with_weights=True)
+    found = genbench.estimate(folder, instance_type="g6e.xlarge,inf2.24xlarge,c7i.8xlarge")
+    rows = {row["instance_type"]: row for row in found["estimates"]}
+    assert rows["g6e.xlarge"]["weights_bytes"] / 1e9 == pytest.approx(gigabytes, abs=0.01)
+    assert "Neuron" in rows["inf2.24xlarge"]["ruled_out"]
+    commands = {each["instance_type"]: each["command"] for each in found["shortlist"]}
+    assert " serve " in commands["g6e.xlarge"] and "--quantize" not in commands["g6e.xlarge"]
+    assert commands["c7i.8xlarge"] is None
+    with pytest.raises(BadInput, match="already quantized"):
+        genbench.estimate(folder, quantize="int8")
+
+
+def test_a_checkpoint_may_ask_for_a_quantized_cache(tmp_path):
+    held = _compressed(kv_cache_scheme={"num_bits": 8, "type": "float"})
+    found = genbench.estimate(save_config(tmp_path, LLAMA_2_7B | {"quantization_config": held}), target="cuda")
+    assert found["estimates"][0]["kv_bytes_per_token"] == 2 * 32 * 4096
+    assert all(each["command"] is None for each in found["shortlist"])
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        {"quant_method": "hqq"},
+        {"quant_method": "gptq", "bits": "four"},
+        {"quant_method": "gptq", "lm_head": True},
+        {"quant_method": "gptq", "dynamic": {"mlp": {"bits": 8}}},
+        NF4 | {"llm_int8_skip_modules": ["mlp"]},
+    ],
+)
 def test_other_stored_formats_are_refused_by_name(tmp_path, held):
     with pytest.raises(BadInput, match=f"stored as {held['quant_method']}.* unquantized checkpoint"):
         genbench.estimate(save_config(tmp_path, LLAMA_2_7B | {"quantization_config": held}))

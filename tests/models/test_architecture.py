@@ -41,7 +41,7 @@ def test_the_parameters_the_cache_and_the_traffic_are_those_of_the_real_model(na
     assert [layer.window for layer in counted.attention] == layout.windows
     # Earlier releases of transformers cache each head's keys and values, and not the latent. All do for Falcon.
     if ("deepseek" not in name or layout.samples[0].shape[1] == 1) and name != "falcon grouped":
-        assert counted.kv_bytes_per_token("float32") == layout.bytes_per_token()
+        assert counted.kv_bytes_per_token(FLOAT32) == layout.bytes_per_token()
     assert counted.traffic(FLOAT32) == count_traffic(model)
 
 
@@ -75,7 +75,7 @@ def test_a_step_reads_the_published_active_parameters_and_no_embedding(config, a
 
 
 def test_deepseek_caches_its_published_70_kb_a_token():
-    assert count_architecture(DEEPSEEK_V3).kv_bytes_per_token("bfloat16") == 70_272
+    assert count_architecture(DEEPSEEK_V3).kv_bytes_per_token(Storage("bfloat16")) == 70_272
 
 
 @pytest.mark.parametrize("name", [name for name in TINY if " " not in name])

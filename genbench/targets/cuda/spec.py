@@ -75,13 +75,14 @@ _DATASHEETS = {
     ),
 }
 
-# The compute capabilities that brought bfloat16 and fp8.
-_AMPERE, _ADA = (8, 0), (8, 9)
+# The compute capabilities that brought bfloat16, fp8 and fp4.
+_AMPERE, _ADA, _BLACKWELL = (8, 0), (8, 9), (10, 0)
 _MOST_CARDS = 1024
 
 
 def _card(name: str, memory_bytes: int, sheet: Datasheet | None, capability: tuple[int, ...]) -> Processor:
-    return Processor(name, memory_bytes, sheet, "bfloat16" if capability >= _AMPERE else "float16", capability >= _ADA)
+    dtype = "bfloat16" if capability >= _AMPERE else "float16"
+    return Processor(name, memory_bytes, sheet, dtype, has_fp8=capability >= _ADA, has_fp4=capability >= _BLACKWELL)
 
 
 # Memory is from the EC2 descriptions in moto 5.2.7. They give the T4 16 GiB, of which nvidia-smi shows 15.
