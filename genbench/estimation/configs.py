@@ -155,8 +155,8 @@ def _count(ref: ModelRef, config: dict[str, Any]) -> Model:
     if obstacle := _why_uncounted(form, held) if form else unknown:
         method = held.get("quant_method") if isinstance(held, dict) else None
         raise ModelUnavailable(
-            f"cannot count {ref.name}: its weights are stored as {method or 'an unnamed format'!s:.40}, and {obstacle}. "
-            "Name its unquantized checkpoint, with --quantize."
+            f"cannot count {ref.name}: its weights are stored as {method or 'an unnamed format'!s:.40}, and "
+            f"{obstacle}. Name its unquantized checkpoint, with --quantize."
         )
     is_alone = ref.path is not None and not any(_holds(Path(ref.path), name) for name in WEIGHT_FILES)
     is_double = bool(held.get("bnb_4bit_use_double_quant"))

@@ -242,8 +242,8 @@ class Estimate:
         if form := self.model.format:
             taken = "the experts" if form.experts_only else "every linear layer and expert but the head and routers"
             yield (
-                f"{form.label} is counted as vLLM holds it, on {taken}. `text` may widen it, and then needs more: "
-                "its --dry-run says how much."
+                f"{form.label} is counted as vLLM holds it, on {taken}. vLLM may lack a kernel for it on an older GPU. "
+                "`text` may widen it, and then needs more memory: its --dry-run says how much."
             )
         if any(row.needs.pass_bytes < _CACHED_BYTES for row in rows):
             yield "A model this small may stay in a processor's caches, and then beat these bounds."

@@ -148,7 +148,7 @@ def check_model(model: ModelRef, spec: WorkloadSpec) -> None:
     name = model.name.lower().removeprefix(shapes.PREFIX) if model.kind == "shape" else None
     if name in spec.shapes:
         return
-    if owner := next((each.name for each in WORKLOADS.values() if name in each.shapes), None):
+    if spec.shapes and (owner := next((each.name for each in WORKLOADS.values() if name in each.shapes), None)):
         own = shapes.list_shapes(spec.shapes)
         raise BadInput(f"{model.name} is a shape for `genbench {owner}`. Use that, or one of: {own}.")
     spec.check_model(model)

@@ -4,7 +4,10 @@ from hypothesis import strategies as st
 
 from genbench.core import values
 from genbench.core.errors import BadInput
+from genbench.core.plan import ModelRef
 from genbench.core.shapes import parse_shape
+from genbench.plan.sweep import check_model
+from genbench.workloads import WORKLOADS
 from genbench.workloads.text.prompt_files import read_prompt_file
 from support.running import plan
 
@@ -172,3 +175,8 @@ def test_a_models_name_is_never_its_users(tmp_path, monkeypatch):
     (home / "g.pt").touch()
     monkeypatch.setenv("HOME", str(home))
     assert [values.model_reference(text, tmp_path).name for text in ("~/g.pt", "~")] == ["g.pt", "~"]
+
+
+def test_a_workload_with_no_shapes_says_why_it_takes_none():
+    with pytest.raises(BadInput, match="a server needs weights"):
+        check_model(ModelRef(kind="shape", name="shape:gpt-oss-20b", random_weights=True), WORKLOADS["serve"])
