@@ -1,6 +1,7 @@
 """The bytes that a decode step reads and the FLOPs of a prefill or a training step, from watching one forward pass."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,6 +62,9 @@ def count_traffic(model: Any) -> Traffic | str:
     tables = [each for each in used if isinstance(each, nn.Embedding)]
     # A tied table is read whole all the same, as the head.
     others = [each for each in used if each is not head and each not in tables and each not in routed]
+    if any(used[block] > 1 for block in routed_blocks(model).values()):
+        return "the model loops over its experts' layers, and genbench does not count such a mixture"
+    multiply_adds = sum(used[each] * _multiply_adds(each) // _copies(each) for each in others)
     try:
         experts, routed_multiply_adds = _count_experts(model, stacks)
         layers = _count_attention(model.config.get_text_config(decoder=True), layout)
@@ -69,7 +73,7 @@ def count_traffic(model: Any) -> Traffic | str:
     return Traffic(
         weight_bytes=_bytes([head, *others]) + sum(each.chosen * each.bytes_per_expert for each in experts),
         lookup_bytes=sum(map(_entry_bytes, tables)),
-        body_multiply_adds=sum(_multiply_adds(each) // _copies(each) for each in others) + routed_multiply_adds,
+        body_multiply_adds=multiply_adds + routed_multiply_adds,
         head_multiply_adds=_multiply_adds(head),
         layers=layers,
         experts=experts,
@@ -130,14 +134,14 @@ def may_be_recurrent(model: Any) -> bool:
 
 
 @torch.no_grad()
-def _watch_one_pass(model: Any) -> tuple[list[nn.Module], CacheLayout]:
-    """The modules that ran, which leaves out such parts as a vision tower."""
-    used: dict[nn.Module, None] = {}
-    hooks = [each.register_forward_pre_hook(lambda module, _: used.setdefault(module)) for each in model.modules()]
+def _watch_one_pass(model: Any) -> tuple[Counter[nn.Module], CacheLayout]:
+    """How often each module ran: some models loop over their layers, and some have parts that text never meets."""
+    used: Counter[nn.Module] = Counter()
+    hooks = [each.register_forward_pre_hook(lambda module, _: used.update([module])) for each in model.modules()]
     try:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
         output = model(input_ids=ids, use_cache=True, return_dict=True)
-        return list(used), CacheLayout.of(output)
+        return used, CacheLayout.of(output)
     finally:
         for hook in hooks:
             hook.remove()

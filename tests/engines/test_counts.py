@@ -65,3 +65,12 @@ def test_what_cannot_be_counted_is_null_with_the_reason(tmp_path):
     assert "experts" in count_traffic(build("jetmoe", num_local_experts=4, kv_channels=16))
     (case,) = run_cases(model=save_checkpoint(tmp_path, "mamba"), engine="generate", new_tokens=2)
     assert case.status == "ok" and "state" in case.metrics["decode_bytes_per_s"].reason
+
+
+def test_a_layer_that_runs_twice_does_its_arithmetic_twice_and_is_read_once():
+    model = build("llama")
+    once = count_traffic(model)
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    looped = count_traffic(model)
+    assert looped.body_multiply_adds == once.body_multiply_adds
+    assert looped.weight_bytes == once.weight_bytes - 4 * 3 * 64 * 128
