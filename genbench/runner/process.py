@@ -32,7 +32,7 @@ from genbench.runner.progress import LogProgress
 from genbench.runner.protocol import ERROR_REMEDY, OOM_REMEDY, Failed, Job, Phase, PhaseName, Result
 from genbench.targets import TARGET_SPECS
 from genbench.targets.cache import cache_root, compile_cache, own_folder, scratch_folder, try_writing, writable_folder
-from genbench.targets.host import Cgroup
+from genbench.targets.host import Cgroup, available_host_memory
 from genbench.targets.spec import RANK_VARIABLE
 
 # Those that count against --timeout.
@@ -46,6 +46,8 @@ _STALL_LIMIT_S = 60
 _EXIT_GRACE_S = 5
 _REDRAW_S = 1.0
 _LAST_WORDS_BYTES = 2000
+# A fork server keeps its own copy of each page that its worker changes. With less than this, a case could miss those.
+_ROOM_TO_FORK_BYTES = 2 * 2**30
 
 # Those that a process is kept to, if any.
 Cpus = set[int] | None
@@ -271,7 +273,8 @@ class Dispatcher:
         if not (self._server and self._server.can_fork(target, environment)):
             self._stop_server()
             # Elsewhere, the system's own libraries do not survive a fork.
-            if target and TARGET_SPECS[target].forks_workers and sys.platform == "linux":
+            host_suits = sys.platform == "linux" and available_host_memory() > _ROOM_TO_FORK_BYTES
+            if target and TARGET_SPECS[target].forks_workers and host_suits:
                 self._server = ForkServer(target, environment, verbose=self.verbose)
 
     def _stop_server(self) -> None:

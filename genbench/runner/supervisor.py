@@ -25,11 +25,10 @@ from genbench.runner.protocol import Failed, Job, Probed, Resolved, Result, Samp
 from genbench.runner.resume import awaits_profile, carry_over, merged_cases, warn_of_other_work
 from genbench.runner.task import BatchSearch, Task
 from genbench.targets import TARGET_SPECS
-from genbench.targets.host import available_host_memory, cpu_shares, default_threads, describe_host
+from genbench.targets.host import cpu_shares, default_threads, describe_host
 from genbench.workloads import spec_of
 
 _CEILING_LIMIT_S = 300
-_ROOM_TO_IMPORT_BYTES = 4 * 2**30
 # Added repeats may give new tokens. They stop early enough to score those, by this much of what the first check took.
 _CHECK_RESERVE = 1.5
 # In a larger plan, working out the time left after every repeat would take longer than a quick repeat.
@@ -68,9 +67,9 @@ def supervise(
 
 
 def _import_while_resolving(plan: Plan, dispatcher: Dispatcher) -> None:
-    """For the likely first worker, given a spare core and memory. Nothing is timed yet. A wrong guess is dropped."""
+    """For the likely first worker, given a spare core. Nothing is timed yet. A wrong guess is dropped."""
     target, cores = likely_target(plan.settings.measured_target), default_threads(describe_host())
-    if (cases := plan.on_target(target).cases) and cores > 1 and available_host_memory() > _ROOM_TO_IMPORT_BYTES:
+    if (cases := plan.on_target(target).cases) and cores > 1:
         dispatcher.import_ahead(target, _environment_on(cases[0].variant.threads or cores))
 
 

@@ -56,11 +56,12 @@ def test_a_server_lasts_until_it_dies_or_a_variable_that_is_read_on_import_chang
     assert next_worker(dispatcher, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).parent() == server
     assert not first.is_running() and not half_linked.exists()
 
-    second = next_worker(dispatcher, MKL_NUM_THREADS="1").parent()
+    second = (worker := next_worker(dispatcher, OMP_NUM_THREADS="3")).parent()
+    assert worker.cmdline() == second.cmdline()
     assert second != server and not server.is_running()
     second.kill()
     assert dispatcher._worker._ranks[0]._process.wait(30) == -signal.SIGKILL
-    assert next_worker(dispatcher, MKL_NUM_THREADS="1").parent() not in (server, second)
+    assert next_worker(dispatcher, OMP_NUM_THREADS="3").parent() not in (server, second)
 
 
 @pytest.mark.slow
@@ -78,9 +79,11 @@ def test_a_run_that_ends_during_the_imports_leaves_no_process(dispatcher):
 
 
 @pytest.mark.parametrize(
-    ("target", "ranks", "forked"), [("cpu", 1, True), ("cpu", 2, False), ("cuda", 1, False), ("neuron", 1, False)]
+    ("target", "ranks", "free_gb", "forked"),
+    [("cpu", 1, 8, True), ("cpu", 2, 8, False), ("cpu", 1, 1, False), ("cuda", 1, 8, False), ("neuron", 1, 8, False)],
 )
-def test_neither_a_rank_nor_an_accelerators_worker_is_forked(dispatcher, monkeypatch, target, ranks, forked):
+def test_only_a_cpus_one_rank_is_forked_and_only_with_room(dispatcher, monkeypatch, target, ranks, free_gb, forked):
+    monkeypatch.setattr(process, "available_host_memory", lambda: free_gb * 10**9)
     monkeypatch.setattr(process, "ForkServer", Mock(return_value=Mock(can_fork=lambda *_: False)))
     monkeypatch.setattr(process, "WorkerProcess", Mock())
     dispatcher.import_ahead("cpu", {})

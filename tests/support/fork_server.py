@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Client, Connection, wait
 from multiprocessing.reduction import recv_handle, send_handle
@@ -104,7 +105,11 @@ def _work(connection, program, environment, folder, channel, log):
         sys.modules.pop("sitecustomize", None)
         site.execsitecustomize()
     if threads := environment.get("OMP_NUM_THREADS"):
-        import_module("torch").set_num_threads(int(threads))
+        set_threads = partial(import_module("torch").set_num_threads, int(threads))
+        if program[0] == WORKER:
+            set_threads()
+        else:  # It starts threads, past which genbench's server would not fork.
+            os.register_at_fork(after_in_child=set_threads)
     gc.enable()
     sys.argv = [*program, str(channel)]
     sys.modules.pop(program[0], None)  # It was imported for what it imports.
