@@ -1,150 +1,284 @@
 #!/usr/bin/env python3
-"""Time genbench, bare transformers, optimum-benchmark and llama-bench on the same work, and print one table.
+"""Time genbench's `compiled` engine, llama.cpp, OpenVINO GenAI and ONNX Runtime GenAI on the same work, on the CPU.
 
-All of them stay loaded and take turns, one generation each, so that a host's drift hits them alike. Run nothing else
-meanwhile. The first run installs the peers into genbench's cache, and builds llama.cpp, which takes about 5 minutes.
+The tools stay loaded and take turns, so that a host's drift hits them alike. Run nothing else meanwhile. The first run
+installs the peers, builds llama.cpp, converts the models and picks each peer's settings by a trial, all into
+genbench's cache. With the default models that takes 40 GB.
+
+Work is prefill-TOKENS, decode-ROWS or depth-TOKENS. Given both --work and --formats, every pair of them runs.
+Otherwise batches run in int8 and int4, and the depth in int8. By default the 135M model only decodes one row.
 """
 
 import argparse
-import json
-import statistics
-import subprocess
+import re
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
 
+import torch
 from peers import install
+from peers.models import GGUF_TYPES, Model
+from peers.table import BANDWIDTH, PEERS, Row, Samples, arithmetic, report
+from peers.tool import Tool, ToolFailed, Work
+from peers.trial import best_settings
 
-from genbench.core.statistics import over_repeats
+from genbench.core.errors import BadInput, Unsupported
+from genbench.runner.ceilings import measure_ceilings
+from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.host import cpu_name, default_threads, describe_host
 
-BASELINE = "genbench generate float32"
-# Each of genbench's variants, and the llama.cpp format of about its size.
-VARIANTS = {
-    ("generate", "float32", "none"): None,
-    ("eager", "float32", "none"): None,
-    ("compiled", "float32", "none"): "F32",
-    ("compiled", "bfloat16", "none"): "BF16",
-    ("compiled", "float32", "int8"): "Q8_0",
-    ("compiled", "float32", "int4"): "Q4_0",
-}
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = ["shape:llama-3.2-1b", "HuggingFaceTB/SmolLM2-360M-Instruct", SMALL_MODEL]
+WORK = ["prefill-128", "prefill-2048", "decode-1", "decode-8", "decode-32", "depth-8192"]
+_DECODING_PROMPT = 16
+# A turn's steps multiply by about this many weights, so that a small model's turn is not over in an instant.
+_WEIGHTS_A_TURN = 1e10
+# For the forecast: the share of a ceiling that the tools reach on average, and a start and load beside the weights'.
+_USUAL_SHARE = {BANDWIDTH: 0.7, "float32": 0.7, "bfloat16": 0.55, "int8": 0.35}
+_START_S, _LOADED_BYTES_PER_S = 4, 5e8
 
 
-class Program(NamedTuple):
-    name: str
-    python: Path
-    # A function of peers/programs.py, and its own arguments.
-    runner: str
-    arguments: dict[str, str]
-    peer: str | None = None
+@dataclass
+class Group:
+    """The work of one model in one format, for which each tool is loaded once."""
+
+    model: Model
+    kind: str
+    works: list[Work]
+    peers: list[str]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.model.weights * {"float32": 4, "bfloat16": 2}.get(self.kind, 1)
+
+    def heats(self) -> list[list[str]]:
+        """As many peers as memory holds beside genbench, which runs in every heat."""
+        size = max(1, int(CpuTarget().available_memory() / (1.2 * self.weight_bytes + 6e8)) - 1)
+        return [self.peers[at : at + size] for at in range(0, len(self.peers), size)] or [[]]
+
+    def forecast_s(self, samples: Samples, rounds: int) -> float:
+        rate, bandwidth = (samples.ceiling(name) * _USUAL_SHARE[name] for name in (arithmetic(self.kind), BANDWIDTH))
+        seconds = _START_S + self.weight_bytes / _LOADED_BYTES_PER_S
+        for work in self.works:
+            prefill_s = work.rows * self.model.traffic.prefill_flops(work.prompt_tokens) / rate
+            step_s = max(flops_of(work, self.model, rounds) / rate, self.weight_bytes / bandwidth)
+            seconds += prefill_s + (1 + rounds) * (1 + work.steps) * step_s if work.steps else (1 + rounds) * prefill_s
+        return seconds * (len(self.peers) + len(self.heats()))
 
 
-def programs_for(peers: list[str], model: Path) -> list[Program]:
-    here, found = Path(sys.executable), []
-    if "optimum-benchmark" in peers:
-        found.append(Program("optimum-benchmark float32", install.peers_python(), "optimum_benchmark", {}))
-    if "transformers" in peers:
-        found.append(Program("transformers float32", here, "bare_transformers", {}))
-    for (engine, dtype, quantize), kind in VARIANTS.items():
-        peer = f"llama-bench {kind}" if kind and "llama-bench" in peers else None
-        if peer and kind:
-            files = {"program": str(install.llama_program("llama-bench")), "gguf": str(install.gguf_file(model, kind))}
-            found.append(Program(peer, here, "llama_bench", files))
-        name = f"genbench {engine} {dtype if quantize == 'none' else quantize}"
-        found.append(Program(name, here, "genbench", {"engine": engine, "dtype": dtype, "quantize": quantize}, peer))
-    return found
+def work_of(name: str, model: Model, rounds: int) -> Work:
+    kind, size = name.split("-")[0], int(name.split("-")[1])
+    rows, context = size if kind == "decode" else 1, model.config.max_position_embeddings
+    steps = min(max(8, int(_WEIGHTS_A_TURN / model.weights / max(1, rows / 8))), 16 if kind == "depth" else 64)
+    work = Work(name, rows, _DECODING_PROMPT if kind == "decode" else size, 0 if kind == "prefill" else steps)
+    room = context - work.new_tokens(rounds)
+    if kind == "depth" and 0 < room < size <= context:
+        return work._replace(prompt_tokens=room)
+    if work.prompt_tokens > room:
+        raise BadInput(f"{name} does not fit the context of {model.name}, {context:,} tokens. Change --work.")
+    return work
 
 
-def run_in_turns(programs: list[Program], work: dict[str, Any], log: IO[str]) -> dict[str, dict[str, Any]]:
-    """One repeat, in fresh processes."""
-    script, children, results = Path(install.__file__).with_name("programs.py"), {}, {}
-
-    def wait_for(name: str) -> None:
-        if not (line := children[name].stdout.readline()):
-            sys.exit(f"{name} failed. See {log.name}.")
-        results[name] = json.loads(line)
-
-    try:
-        for each in programs:
-            command = [each.python, script, each.runner, json.dumps([work, each.arguments])]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            children[each.name] = subprocess.Popen(command, text=True, **pipes)
-            wait_for(each.name)
-        for turn in range(work["rounds"]):
-            for name in list(children)[:: -1 if turn % 2 else 1]:
-                print(file=children[name].stdin, flush=True)
-                wait_for(name)
-    finally:
-        for child in children.values():
-            child.terminate()
-            child.wait()
-    return results
+def flops_of(work: Work, model: Model, rounds: int) -> float:
+    """Of the prefill, or of the mean step."""
+    if not work.steps:
+        return model.traffic.prefill_flops(work.prompt_tokens)
+    new_tokens = work.new_tokens(rounds)
+    return work.rows * model.traffic.decode_flops(work.prompt_tokens, new_tokens) / (new_tokens - 1)
 
 
-def table(programs: list[Program], repeats: list[dict[str, dict[str, Any]]], work: dict[str, Any]) -> str:
-    def typical(name: str, figure: str) -> float:
-        return statistics.geometric_mean(statistics.median(each[name][figure]) for each in repeats)
+def title_of(work: Work) -> str:
+    if not work.steps:
+        return f"prefill of {work.prompt_tokens:,}"
+    return f"decode at depth {work.prompt_tokens:,}" if "depth" in work.name else f"decode at batch {work.rows}"
 
-    def ratio(figure: str, above: str, below: str) -> str:
-        pairs = (zip(each[above][figure], each[below][figure], strict=True) for each in repeats)
-        found = over_repeats([statistics.median(a / b for a, b in rounds) for rounds in pairs])
-        return f"{found.value:.2f}" + (f" [{found.ci95[0]:.2f}-{found.ci95[1]:.2f}]" if found.ci95 else "")
 
-    def own(name: str, figure: str, scale: float) -> str:
-        return f"{typical(name, figure) * scale:.0f}" if figure in repeats[0][name] else ""
+def plan(flags: argparse.Namespace) -> Iterator[Group]:
+    def is_asked(model: str, work: str, kind: str) -> bool:
+        if model == SMALL_MODEL and not flags.models and work != "decode-1":
+            return False
+        if (flags.work and flags.formats) or work.startswith("prefill") or work == "decode-1":
+            return True
+        return kind == "int8" or (kind == "int4" and work.startswith("decode"))
 
-    titles = "run", "decode tokens/s", "over `generate`", "over llama-bench", "first token ms", "over `generate`'s"
-    rows = [(*titles, "bandwidth used %", "weights MB", "peak MB"), ("---",) * 9]
-    rows += [
-        (
-            name,
-            f"{work['batch_size'] / typical(name, 'tpot_s'):.1f}",
-            ratio("tpot_s", BASELINE, name) if name != BASELINE else "",
-            ratio("tpot_s", peer, name) if peer else "",
-            own(name, "ttft_s", 1e3),
-            ratio("ttft_s", name, BASELINE) if name != BASELINE else "",
-            own(name, "bandwidth_share", 100),
-            own(name, "weights_bytes", 1e-6),
-            own(name, "peak_memory_bytes", 1e-6),
+    has_bfloat16 = CpuTarget().default_dtype() == "bfloat16"
+    kinds = flags.formats or [kind for kind in GGUF_TYPES if kind != "bfloat16" or has_bfloat16]
+    for name in dict.fromkeys(flags.models or MODELS):
+        asked = {
+            kind: [work for work in dict.fromkeys(flags.work or WORK) if is_asked(name, work, kind)] for kind in kinds
+        }
+        if any(asked.values()):
+            model = Model.named(name)
+            for kind in filter(asked.get, asked):
+                # ONNX Runtime has no bfloat16 on a CPU.
+                peers = [peer for peer in PEERS if peer in flags.peers and (peer, kind) != ("onnxruntime", "bfloat16")]
+                yield Group(model, kind, [work_of(work, model, flags.rounds) for work in asked[kind]], peers)
+
+
+class Comparison:
+    def __init__(self, flags: argparse.Namespace, samples: Samples) -> None:
+        self._flags, self._samples = flags, samples
+
+    def drop_finished(self, groups: list[Group]) -> list[Group]:
+        """A row that lacks one of the tools is measured again, whole."""
+        saved = {(row.model, row.format, row.work): row.outcomes.keys() for row in self._samples.rows}
+        for group in groups:
+            tools, key = {"genbench", *group.peers}, (group.model.name, group.kind)
+            group.works = [work for work in group.works if not tools <= saved.get((*key, work.name), set())]
+        return [group for group in groups if group.works]
+
+    def prepare(self, groups: list[Group]) -> None:
+        for peer in self._flags.peers:
+            for model in dict.fromkeys(group.model for group in groups):
+                model.convert(peer, [each.kind for each in groups if each.model is model and peer in each.peers])
+        for group in groups:
+            for peer in group.peers:
+                self._settings(group, peer)
+
+    def measure(self, groups: list[Group]) -> bool:
+        """Whether every tool ran."""
+        self._measure_ceilings({arithmetic(group.kind) for group in groups})
+        forecasts = [group.forecast_s(self._samples, self._flags.rounds) for group in groups]
+        for group, seconds in zip(groups, forecasts, strict=True):
+            say(f"{seconds / 60:5.1f} min  {group.model.name} {group.kind}", *(each.name for each in group.works))
+        say(f"{sum(forecasts) / 60:5.1f} min  in all, roughly")
+        if self._flags.prepare:
+            return True
+        say(f"Saving to {self._flags.output}")
+        started, all_ran = time.monotonic(), True
+        for done, group in enumerate(groups, 1):
+            try:
+                self._measure_group(group)
+            except ToolFailed as failure:
+                say(f"{failure}\nThe rest of {group.model.name} in {group.kind} is left out.")
+                all_ran = False
+            spent = (time.monotonic() - started) / 60
+            say(f"{spent:.1f} min spent, and about {spent * sum(forecasts[done:]) / sum(forecasts[:done]):.1f} left")
+        return all_ran
+
+    def _measure_group(self, group: Group) -> None:
+        model, kind, rows = group.model, group.kind, {}
+        settings = {peer: self._settings(group, peer) for peer in group.peers}
+        for work in group.works:
+            row = Row(
+                model=model.name,
+                work=work.name,
+                format=kind,
+                title=title_of(work),
+                tokens=work.rows if work.steps else work.prompt_tokens,
+                flops=flops_of(work, model, self._flags.rounds),
+                bits={peer: 8 * model.weight_bytes(peer, kind) / model.weights for peer in group.peers},
+                settings={"genbench": {"dtype": self._flags.dtype}} | {peer: settings[peer][work] for peer in settings},
+            )
+            others = [
+                each
+                for each in self._samples.rows
+                if (each.model, each.format, each.work) != (model.name, kind, work.name)
+            ]
+            self._samples.rows, rows[work] = [*others, row], row
+        with Tool("genbench", model, kind, self._flags.threads) as genbench:
+            for heat in group.heats():
+                with ExitStack() as stack:
+                    peers = [stack.enter_context(Tool(peer, model, kind, self._flags.threads)) for peer in heat]
+                    for work, row in rows.items():
+                        self._take_turns([genbench, *peers], work, row)
+                        observed = row.outcomes["genbench"]["observed"]
+                        row.bits["genbench"] = 8 * observed["step_weight_bytes"] / model.weights
+                        row.step_bytes = observed["step_weight_bytes"] + observed["step_kv_bytes"] if work.steps else 0
+                        self._samples.save(self._flags.output)
+        self._measure_ceilings({arithmetic(kind)})
+        self._samples.save(self._flags.output)
+
+    def _take_turns(self, tools: list[Tool], work: Work, row: Row) -> None:
+        prompts = None
+        for tool in tools:
+            prompts = tool.start(work, self._flags.rounds, row.settings[tool.name], prompts)
+        for turn in range(self._flags.rounds):
+            row.rounds.append(seconds := {})
+            for tool in tools[:: -1 if turn % 2 else 1]:
+                seconds[tool.name] = tool.turn()
+                self._samples.save(self._flags.output)
+        row.outcomes |= {tool.name: tool.finish() for tool in tools}
+        say(
+            f"{row.model} {row.format}, {row.title}: "
+            + ", ".join(f"{each.name} {row.rate(each.name):.1f}" for each in tools)
         )
-        for name, *_, peer in programs
-    ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+    def _settings(self, group: Group, peer: str) -> dict[Work, dict[str, object]]:
+        return best_settings(peer, group.model, group.kind, group.works, self._flags.threads)
+
+    def _measure_ceilings(self, names: set[str]) -> None:
+        for each in measure_ceilings(CpuTarget(), sorted(names), self._flags.threads):
+            self._samples.ceilings.setdefault(each.dtype or BANDWIDTH, []).append(each.value)
+
+
+def say(*words: str) -> None:
+    print(*words, file=sys.stderr)
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add, usual = parser.add_argument, " (default: %(default)s)"
+    add("--models", nargs="+", help=f"Llamas: Hub ids, folders or shapes. (default: {' '.join(MODELS)})")
+    add("--formats", nargs="+", choices=GGUF_TYPES, help="(default: all, but bfloat16 only where it is native)")
+    add("--work", nargs="+", help=f"(default: {' '.join(WORK)})")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="With none, genbench runs alone.")
+    add("--rounds", type=int, default=3, help="After one to warm up." + usual)
+    add("--threads", type=int, default=default_threads(describe_host()), help=usual)
+    add(
+        "--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="genbench's, in int8 and int4." + usual
+    )
+    add("--output", type=Path, help="For the samples. If it exists, its finished rows are kept. (default: a new file)")
+    add("--show", type=Path, metavar="FILE", help="Only print the table of these samples.")
+    add("--prepare", action="store_true", help="Only install, convert, run the trials and print the forecast.")
+    flags = parser.parse_args()
+    if min(flags.rounds, flags.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if wrong := [name for name in flags.work or () if not re.fullmatch(r"(prefill|decode|depth)-[1-9]\d*", name)]:
+        parser.error(f"{wrong[0]} is no work. Write prefill-TOKENS, decode-ROWS or depth-TOKENS.")
+    flags.output = flags.output or install.folder() / time.strftime("samples-%Y%m%d-%H%M%S.json")
+    if not flags.output.parent.is_dir():
+        parser.error(f"there is no folder {flags.output.parent} for --output")
+    return flags
+
+
+def read_samples(path: Path) -> Samples:
+    try:
+        return Samples.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        raise BadInput(f"{path} holds no samples of this script's. Name another file.") from None
 
 
 def main() -> None:
-    known = ["transformers", "optimum-benchmark", "llama-bench"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Llama: a Hub id or a folder.")
-    parser.add_argument("--peers", nargs="*", choices=known, default=known)
-    counts = {"prompt-tokens": 128, "new-tokens": 64, "batch-size": 1, "rounds": 5, "repeats": 3}
-    for flag, default in (counts | {"threads": default_threads(describe_host())}).items():
-        parser.add_argument(f"--{flag}", type=int, default=default, help="(default: %(default)s)")
-    work = vars(parser.parse_args())
-    peers, name = work.pop("peers"), work.pop("model")
-    if min(work.values()) < 1 or work["new_tokens"] < 2:
-        parser.error("every count must be at least 1, and --new-tokens at least 2")
-    if work["batch_size"] > 1 and "llama-bench" in peers:
-        print("llama-bench is left out: it decodes one row only.", file=sys.stderr)
-        peers.remove("llama-bench")
-    model = install.model_folder(name)
-    programs, repeats = programs_for(peers, model), []
-    meter = Program("bandwidth", Path(sys.executable), "bandwidth", {})
-    with (install.folder() / "programs.log").open("w") as log:
-        for repeat in range(work["repeats"]):
-            print(f"Repeat {repeat + 1} of {work['repeats']}", file=sys.stderr)
-            repeats.append(results := run_in_turns([*programs, meter], work | {"model": str(model)}, log))
-            for each in (each for each in results.values() if "step_bytes" in each):
-                pairs = zip(each["tpot_s"], results["bandwidth"]["bytes_per_s"], strict=True)
-                each["bandwidth_share"] = [each["step_bytes"] / tpot / ceiling for tpot, ceiling in pairs]
-    ceilings = [rate / 1e9 for each in repeats for rate in each["bandwidth"]["bytes_per_s"]]
-    print(f"{name} on {cpu_name()}:", ", ".join(f"{flag.replace('_', ' ')} {value}" for flag, value in work.items()))
-    print(f"Measured bandwidth: {min(ceilings):.0f} to {max(ceilings):.0f} GB/s\n")
-    print(table(programs, repeats, work))
-    exact = [each[f"genbench {engine} float32"]["tokens"] for each in repeats for engine in ("generate", "compiled")]
-    if any(tokens != exact[0] for tokens in exact):
-        sys.exit("compiled gave other tokens than generate in float32.")
+    if (flags := parse_flags()).show:
+        print(report(read_samples(flags.show)))
+        return
+    samples = Samples(cpu=cpu_name(), threads=flags.threads, versions=install.VERSIONS)
+    if flags.output.exists():
+        if ((saved := read_samples(flags.output)).cpu, saved.threads) != (samples.cpu, samples.threads):
+            raise BadInput(f"{flags.output} is from another CPU or thread count. Name another --output.")
+        samples = saved
+        say(f"Keeping the finished rows of {flags.output}.")
+    if not (groups := list(plan(flags))):
+        raise BadInput("by default no work runs in those formats. Give both --work and --formats.")
+    torch.set_num_threads(flags.threads)
+    comparison = Comparison(flags, samples)
+    comparison.prepare(groups := comparison.drop_finished(groups))
+    try:
+        all_ran = comparison.measure(groups)
+    finally:
+        if not flags.prepare:
+            print(report(samples))
+    sys.exit(not all_ran)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (BadInput, Unsupported, ToolFailed) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,4 +1,4 @@
-"""Usage: programs.py RUNNER JSON. One side of compare_peers.py, in a process of its own.
+"""Usage: programs.py RUNNER JSON. One side of compare_generate.py, in a process of its own.
 
 It prints a line when it is ready, and reads one before each timed generation. Its last line is its figures, as lists.
 Imports are local, since the sides do not share an environment.
@@ -6,7 +6,6 @@ Imports are local, since the sides do not share an environment.
 
 import json
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -118,23 +117,6 @@ def optimum_benchmark(work: Work) -> Figures:
         # Its process launcher spins while it waits, which takes a core from the model.
         report = Benchmark.launch(BenchmarkConfig("peers", backend=backend, scenario=scenario, launcher=InlineConfig()))
         return {"ttft_s": report.prefill.latency.mean, "tpot_s": report.decode.latency.mean / (work.new_tokens - 1)}
-
-    return _rounds(work, once)
-
-
-def llama_bench(work: Work, program: str, gguf: str) -> Figures:
-    def run(prompt: int, new: int, depth: int) -> Figures:
-        sizes = f"-p {prompt} -n {new} -d {depth} -t {work.threads} -r 1 -o json".split()
-        result: Figures = json.loads(subprocess.check_output([program, "-m", gguf, *sizes]))[0]
-        return result
-
-    def once() -> dict[str, float]:
-        prefill, decode = run(work.prompt_tokens, 0, 0), run(0, work.new_tokens - 1, work.prompt_tokens)
-        return {
-            "ttft_s": prefill["avg_ns"] / 1e9,
-            "tpot_s": 1 / decode["avg_ts"],
-            "weights_bytes": decode["model_size"],
-        }
 
     return _rounds(work, once)
 
