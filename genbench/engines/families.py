@@ -20,11 +20,14 @@ class Norms(NamedTuple):
     attention_output: str | None = None
     mlp: str | None = None
     mlp_output: str | None = None
+    query: str | None = None
+    key: str | None = None
 
 
 _BEFORE = Norms(attention="input_layernorm", mlp="post_attention_layernorm")
 _AFTER = Norms(attention_output="post_attention_layernorm", mlp_output="post_feedforward_layernorm")
 _AROUND = _AFTER._replace(attention="input_layernorm", mlp="pre_feedforward_layernorm")
+_OF_HEADS = {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,12 @@ class Family:
 
     norms: Norms = _BEFORE
     norm_offset: float = 0
-    has_qk_norms: bool = False
     norms_span_heads: bool = False
-    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
-    # Of a layer's attention module.
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    output: str = "self_attn.o_proj"
+    down: str = "mlp.down_proj"
+    # Given a layer's attention module.
     rotates: Callable[[Any], bool] = lambda _: True
     # Whether embeddings are multiplied by the square root of their width.
     scales_embeddings: bool = False
@@ -51,10 +55,17 @@ class Family:
     attention_cap: str | None = None
     logit_cap: str | None = None
 
+    @property
+    def linears(self) -> tuple[str, ...]:
+        return *self.qkv, *self.gate_up, self.output, self.down
+
 
 _GEMMA = Family(norm_offset=1, scales_embeddings=True)
 _LATER_GEMMA = replace(_GEMMA, norms=_AROUND, activation="hidden_activation", logit_cap="final_logit_softcapping")
-_OLMO = Family(norms=_AFTER, has_qk_norms=True, norms_span_heads=True)
+_OLMO = Family(norms=_AFTER._replace(**_OF_HEADS), norms_span_heads=True)
+_GRANITE = Family(
+    embedding_scale="embedding_multiplier", residual_scale="residual_multiplier", logit_divisor="logits_scaling"
+)
 
 # By transformers' class, less "ForCausalLM".
 FAMILIES = {
@@ -63,19 +74,25 @@ FAMILIES = {
     "Ministral": Family(),
     "Ministral3": Family(grows_queries=True),
     "Qwen2": Family(),
-    "Qwen3": Family(has_qk_norms=True),
+    "Qwen3": Family(norms=_BEFORE._replace(**_OF_HEADS)),
     "Gemma": _GEMMA,
     "Gemma2": replace(_LATER_GEMMA, attention_cap="attn_logit_softcapping"),
-    "Gemma3": replace(_LATER_GEMMA, has_qk_norms=True),
-    "Phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
+    "Gemma3": replace(_LATER_GEMMA, norms=_AROUND._replace(**_OF_HEADS)),
+    "Phi3": Family(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",)),
     "SmolLM3": Family(rotates=lambda attention: attention.use_rope),
-    "Granite": Family(
-        embedding_scale="embedding_multiplier", residual_scale="residual_multiplier", logit_divisor="logits_scaling"
+    "Granite": _GRANITE,
+    # Granite 4, in the sizes that have neither experts nor Mamba layers.
+    "GraniteMoeHybrid": replace(
+        _GRANITE,
+        gate_up=("shared_mlp.input_linear",),
+        down="shared_mlp.output_linear",
+        rotates=lambda attention: attention.config.position_embedding_type == "rope",
     ),
     "Olmo2": _OLMO,
     "Olmo3": _OLMO,
     "Exaone4": Family(
-        norms=_AFTER, has_qk_norms=True, rotates=lambda attention: attention.is_sliding or not attention.sliding_window
+        norms=_AFTER._replace(**_OF_HEADS),
+        rotates=lambda attention: attention.is_sliding or not attention.sliding_window,
     ),
     "SeedOss": Family(),
 }
@@ -102,6 +119,10 @@ def why_not_fused(model: Any) -> str | None:
     body = model.model
     if not body.layers:
         return "the model has no layers"
+    known = tuple(f"{name}." for name in (*family.linears, *family.norms) if name)
+    for name, _ in (each for layer in body.layers for each in layer.named_parameters()):
+        if not name.startswith(known):
+            return f"it has no place for a layer's {name}"
     for kind in (each.rope_type for each in body.modules() if hasattr(each, "rope_type")):
         if unknown := set(kind.values() if isinstance(kind, dict) else [kind]).difference(_ROTATIONS):
             return f"it has no {min(unknown)} rotary scaling"
@@ -110,13 +131,14 @@ def why_not_fused(model: Any) -> str | None:
     # transformers 4 does so without a word. The step would then disagree with the prefill, and with the reference.
     if _setting(config, family.attention_cap) and config._attn_implementation == "sdpa":
         return "the model was loaded with sdpa attention, which leaves out its soft cap"
-    bits = {_bits(each) for layer in body.layers for group in _linears(layer, family) for each in group}
+    bits = {_bits(layer.get_submodule(name)) for layer in body.layers for name in family.linears}
     plain = [each for name, each in model.named_parameters() if name.endswith((".weight", ".bias"))]
     one_dtype = all(each.dtype == body.embed_tokens.weight.dtype for each in plain)
     if len(bits) > 1 or None in bits or _bits(model.lm_head) is None or not one_dtype:
         return "it does not read these weights' format"
     head_width = body.layers[0].self_attn.head_dim
-    widths = (config.hidden_size, config.intermediate_size, config.num_attention_heads * head_width)
+    mlp_width = body.layers[0].get_submodule(family.down).in_features
+    widths = (config.hidden_size, mlp_width, config.num_attention_heads * head_width)
     if head_width % _HEAD_WIDTH_MULTIPLE or any(width % GROUP for width in widths):
         return f"it needs widths that are multiples of {GROUP}, and heads of a multiple of {_HEAD_WIDTH_MULTIPLE}"
     if not all(each.is_contiguous() for each in plain):
@@ -182,11 +204,10 @@ def _query_growth(rope: dict[str, Any]) -> tuple[float, int]:
 
 def _layer(body: Any, number: int, window: int | None, family: Family) -> Layer:
     layer = body.layers[number]
-    attention = layer.self_attn
-    qkv, gate_up, (output, down) = (tuple(map(_linear, group)) for group in _linears(layer, family))
-    norms = [getattr(layer, name).weight if name else None for name in family.norms]
-    norms += [attention.q_norm.weight, attention.k_norm.weight] if family.has_qk_norms else [None, None]
-    rotary = _rotary(body, number) if family.rotates(attention) else None
+    groups = family.qkv, family.gate_up, (family.output, family.down)
+    qkv, gate_up, (output, down) = (tuple(_linear(layer.get_submodule(name)) for name in each) for each in groups)
+    norms = (layer.get_submodule(name).weight if name else None for name in family.norms)
+    rotary = _rotary(body, number) if family.rotates(layer.self_attn) else None
     return Layer._make((qkv, gate_up, output, down, *norms, rotary, window))
 
 
@@ -201,15 +222,6 @@ def _rotary(body: Any, number: int) -> Rotary:
     elif isinstance((module := body.rotary_emb).rope_type, dict):
         return Rotary(module, (kind,), 2 * len(getattr(module, f"{kind}_inv_freq")))
     return Rotary(module, (), 2 * len(module.inv_freq))
-
-
-def _linears(layer: Any, family: Family) -> tuple[list[nn.Module], ...]:
-    attention, mlp = layer.self_attn, layer.mlp
-    return (
-        [getattr(attention, name) for name in family.qkv],
-        [getattr(mlp, name) for name in family.gate_up],
-        [attention.o_proj, mlp.down_proj],
-    )
 
 
 def _linear(module: Any) -> Linear:

@@ -1,17 +1,13 @@
 """A Decoder's prefill and decode step on Triton kernels, each autotuned, and replayed as CUDA graphs."""
 
-import json
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 
-from genbench.core.base import digest
 from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported, summarize
 from genbench.engines.base import AttentionWatch
@@ -21,13 +17,13 @@ from genbench.engines.decoder import Decoder, Layer, Linear
 from genbench.engines.families import describe_decoder, why_not_fused
 from genbench.engines.inductor import is_resource_error
 from genbench.engines.parts import ChunkPlan, GraphedPrefill, GraphedStep, Parts, check_replay
+from genbench.engines.races import Ranking, SavedRace
 from genbench.kernels.gpu_attention import Attention, Scores, attention_kernels, plain_attention, prompt_attention
 from genbench.kernels.gpu_fp8 import restore_fp8, round_to_fp8
 from genbench.kernels.gpu_layers import Norm, add_and_norm, gate, rotate_and_cache
 from genbench.kernels.gpu_matmul import Matmul, Matrix, matmul_kernels
 from genbench.models import integer
 from genbench.targets.base import Target
-from genbench.targets.cache import scratch_folder
 
 # Q, K and V are one matrix, as are the gate and the up projection.
 Projection = Literal["qkv", "output", "gate_up", "down", "head"]
@@ -35,8 +31,6 @@ Projection = Literal["qkv", "output", "gate_up", "down", "head"]
 Matmuls = dict[Projection, Matmul]
 # Does the work of the layer with this number.
 Candidate = Callable[[int], torch.Tensor]
-# Each candidate's microseconds a layer, fastest first, and then why each of the others is out.
-Ranking = dict[str, float | str]
 
 # Up to here the host may launch a prefill's kernels more slowly than the card runs them.
 _GRAPHED_PREFILL_TOKENS = 4096
@@ -65,19 +59,11 @@ class Autotuner:
 
     def choose(self, operation: str, candidates: Mapping[str, Candidate], layers: int, expected: torch.Tensor) -> str:
         """`expected` is the first layer's result. Timing goes through all `layers`, so that no cache holds them."""
-        # The folder is this device's own. Keeping the choice there gives every repeat the same kernels.
-        folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-        versions = self._target.versions(), torch.__version__
-        key = digest([operation, list(candidates), layers, str(self._dtype), *versions, self._target.ranks.rank])
-        saved = Path(folder, "races", f"{key[-24:]}.json") if folder else None
-        ranking: Ranking | None = json.loads(saved.read_bytes()) if saved and saved.exists() else None
+        saved = SavedRace(self._target, operation, list(candidates), layers, str(self._dtype))
+        ranking = saved.read()
         if ranking is None or self._fault(candidates[next(iter(ranking))], expected):
             ranking, self.all_cached = self._rank(operation, candidates, layers, expected), False
-            if saved:
-                saved.parent.mkdir(parents=True, exist_ok=True)
-                with scratch_folder(saved.parent) as scratch:
-                    (scratch / saved.name).write_text(json.dumps(ranking))
-                    (scratch / saved.name).replace(saved)
+            saved.write(ranking)
         self.rankings[operation] = ranking
         return next(iter(ranking))
 

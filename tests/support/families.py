@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.tiny import randomize_vectors
 
@@ -28,6 +29,13 @@ _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_a
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2.0, 3, 4, 5, 6, 7]}
 _GROWING = {"rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 2,
+}
+_DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 128}
 
 # By model type.
 SETTINGS = {
@@ -35,9 +43,9 @@ SETTINGS = {
     "mistral": {"sliding_window": WINDOW},
     "ministral": _MIXED,
     "ministral3": {"rope_parameters": _YARN | _GROWING},
-    "qwen2": {},
+    "qwen2": {"hidden_act": "gelu"},
     "qwen3": {},
-    "gemma": {"hidden_act": "gelu"},
+    "gemma": {},
     "gemma2": _MIXED | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _MIXED
     | {
@@ -47,13 +55,8 @@ SETTINGS = {
     },
     "phi3": {"partial_rotary_factor": 0.75, "original_max_position_embeddings": SWITCH, "rope_scaling": _LONGROPE},
     "smollm3": {"no_rope_layers": [1, 0]},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.15,
-        "logits_scaling": 2.0,
-        "mlp_bias": True,
-    },
+    "granite": _MULTIPLIERS | {"mlp_bias": True},
+    "granitemoehybrid": _MULTIPLIERS | _DENSE | {"position_embedding_type": "rope"},
     "olmo2": {},
     "olmo3": _MIXED | {"rope_scaling": _YARN},
     "exaone4": _MIXED,
@@ -62,8 +65,8 @@ SETTINGS = {
 
 
 def settings_of(kind, **changes):
-    if kind not in CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {kind}")
+    if kind in ("ministral3", "granitemoehybrid") and transformers.__version__.startswith("4."):
+        pytest.skip(f"transformers 4 has no {kind} with a plain cache")
     return copy.deepcopy(_SIZES | SETTINGS[kind] | changes)
 
 
