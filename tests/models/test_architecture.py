@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from genbench.core.base import digest
@@ -47,6 +48,8 @@ def test_the_parameters_the_cache_and_the_traffic_are_those_of_the_real_model(na
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_multimodal_model_counts_as_the_text_model_that_a_run_builds(name, tmp_path):
+    if transformers.__version__.startswith("4.") and name in ("qwen3_vl_moe", "qwen2_5_vl flat"):
+        pytest.skip("transformers 4 has another default for the tied head, and reads a flat config another way")
     ref = ModelRef(kind="folder", name=name, path=str(tmp_path), random_weights=True)
     config = load_config(folder_source(ref, save_config(tmp_path, WRAPPERS[name])), trust_remote_code=False)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
