@@ -17,7 +17,7 @@ from genbench.core.errors import ModelUnavailable, summarize
 from genbench.core.plan import ModelRef
 from genbench.core.shapes import Shape, parse_shape
 from genbench.core.values import HUB_ID
-from genbench.models import checkpoint, experts, gguf_file, hub, quantization, shards, weights, wrappers
+from genbench.models import checkpoint, experts, gguf_file, hub, quantization, shards, stored_format, weights, wrappers
 from genbench.models.architecture import reach_of_positions
 from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.info import Adapter, ModelInfo, ModelSource
@@ -105,8 +105,7 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
 def _quantization_of(source: ModelSource) -> str | None:
     if source.gguf_file:
         return source.config.get(gguf_file.QUANTIZATION)
-    parts = (source.config, source.config.get("text_config") or {})
-    return quantization.label_of(next(filter(None, (each.get("quantization_config") for each in parts)), None))
+    return quantization.label_of(stored_format.settings_of(source.config)) or quantization.label_beside(source)
 
 
 def _outline(source: ModelSource, trust_remote_code: bool) -> tuple[Any, Any]:

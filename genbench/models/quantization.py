@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from genbench.core.case import Notice, Scheme
 from genbench.core.errors import BadInput, Unsupported, summarize
 from genbench.core.observed import Observed
 from genbench.models import stored, stored_format
-from genbench.models.info import QUANTIZATIONS, Library, ModelInfo, library_of
+from genbench.models.info import QUANTIZATIONS, Library, ModelInfo, ModelSource, library_of
 from genbench.models.quantizer import (
     ROUNDING_BLOCK,
     Fp8Quantizer,
@@ -35,7 +36,14 @@ _INT8_OUTLIER_THRESHOLD = 6.0
 _PACKED_OUTPUTS = 32
 # The values that share a scale.
 GGUF_BLOCK = 32
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _ON_HUB_KERNELS = ("eetq", "metal", "nvfp4")
+
+
+def label_beside(source: ModelSource) -> str | None:
+    """For a checkpoint whose config.json says nothing of it. transformers would take its codes for plain weights."""
+    found = (label for name, label in _SIDE_FILES.items() if Path(source.folder or "", name).exists())
+    return next(found, None) if source.weights else None
 
 
 def label_of(config: dict[str, Any] | None) -> str | None:
@@ -95,13 +103,15 @@ def settle_checkpoint(model: ModelInfo, skeleton: Any, dtype: str, target: Targe
 
 def _check_transformers_loads(model: ModelInfo, target: Target) -> None:
     start = f"{model.facts.name} is stored as {model.checkpoint_quantization}"
+    if not (settings := stored_format.settings_of(model.source.config)):
+        raise Unsupported(f"{start}, with its settings outside config.json, where they are not read. {stored.REMEDY}")
     if model.checkpoint_quantization in _ON_HUB_KERNELS:
         raise Unsupported(
             f"{start}, for which transformers fetches a kernel from the Hub, and genbench runs no fetched code. "
             f"{stored.REMEDY}"
         )
     try:
-        quantizer = AutoHfQuantizer.from_config(deepcopy(stored_format.settings_of(model.source.config)))
+        quantizer = AutoHfQuantizer.from_config(deepcopy(settings))
         quantizer.validate_environment(device_map={"": target.device}, weights_only=True)
     except Exception as error:
         why = "it does not know that format" if "Unknown quantization" in str(error) else summarize(error, 200)

@@ -12,13 +12,13 @@ from torch.nn.utils import parametrize
 
 from genbench.core.base import grouped
 from genbench.core.errors import Unsupported
-from genbench.models import experts, gguf_file
+from genbench.models import experts, gguf_file, stored_format
 from genbench.models.info import FORMATS, Library, ModelInfo, library_of
 from genbench.models.inspection import load_config
 from genbench.models.loader import build_undrawn, draw, draw_key, load_checkpoint, names_of
 from genbench.models.quantization import bnb_layers, quantizer_for, restore_bnb
 from genbench.models.quantizer import Quantizer, Restore, holds, is_transposed, quantized_weights
-from genbench.models.stored import StoredQuantizer, StoredReference
+from genbench.models.stored import StoredReference
 from genbench.targets.base import Target
 from genbench.targets.cpu.target import CpuTarget
 from genbench.targets.host import available_host_memory
@@ -113,7 +113,7 @@ def _source_model(info: ModelInfo, quantizer: Quantizer, trust: bool) -> tuple[A
     if library_of(quantizer.name) is Library.BITSANDBYTES:
         # transformers chooses the layers, so only loading shows which they are.
         return load(quantizer)[0], "none", {}
-    if isinstance(quantizer, StoredQuantizer):
+    if stored_format.read(info.source.config):
         reader = StoredReference(quantizer.name, quantizer.dtype, CpuTarget())
         model, restore = load(reader)[0], partial(reader.restore, device=quantizer.device)
         return model, "none", {name: partial(restore, name, each) for name, each in reader.deferred.items()}
@@ -122,6 +122,8 @@ def _source_model(info: ModelInfo, quantizer: Quantizer, trust: bool) -> tuple[A
         # In the checkpoint's own dtype, the weights are only memory-mapped.
         with experts.spilling():
             return load(on_host, dtype="auto")[0], quantizer.name, {}
+    if not getattr(config, "quantization_config", None):
+        raise Unsupported(f"the settings of its {quantizer.name} weights are outside config.json")
     config.quantization_config["dequantize"] = True
     model = load(on_host)[0]
     if any(not each.is_floating_point() or each.itemsize < 2 for each in model.parameters()):

@@ -153,6 +153,9 @@ class StoredQuantizer(Quantizer):
         by_address = {tensors[name].data_ptr(): each for name, each in stored.items()}
         found = ((name, by_address.get(each.data_ptr())) for name, each in model.named_parameters())
         self.deferred = {name: each for name, each in found if each}
+        others = (each for each in model.parameters() if each.numel() and each.data_ptr() not in by_address)
+        if any(each[(0,) * each.ndim].isnan() for each in others if each.ndim > 1):
+            raise Unsupported(f"transformers converts some of this architecture's {self.name} matrices. {REMEDY}")
         return model, outcome
 
     def _read(self, info: ModelInfo, skeleton: Any) -> tuple[dict[str, StoredMatrix], Parts]:

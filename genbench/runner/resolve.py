@@ -9,7 +9,7 @@ from genbench.core.format import format_bytes
 from genbench.core.observed import WarningCode
 from genbench.core.plan import Plan, PlannedCase, Request
 from genbench.core.report import Environment
-from genbench.models import fp8, quantization, shards, stored
+from genbench.models import fp8, quantization, shards
 from genbench.models.info import CaseConfig, ModelInfo
 from genbench.models.inspection import build_skeleton, load_config
 from genbench.report.metrics import NO_PRICE, arithmetic_of, planned_price
@@ -182,7 +182,7 @@ class Resolver:
             how = f" once they are unpacked to {case_config.dtype}" if model.held_as == "none" else ""
             raise DoesNotFit(
                 f"the weights need {format_bytes(needed)}{how}, and {format_bytes(self._available_memory)} of memory "
-                f"is free. {stored.REMEDY}"
+                "is free. Use more memory, or `genbench serve` on vLLM, which keeps them packed and can use more GPUs."
             )
         return case_config.model_copy(update={"model": model})
 

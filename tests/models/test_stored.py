@@ -112,6 +112,26 @@ def test_each_loop_runs_it_and_passes_the_output_check(tmp_path, kind):
         assert case.observed["step_weight_bytes"] == case.metrics["weights_bytes"].value - table + 128 * 2
 
 
+def test_activation_order_compiles_on_the_general_path(tmp_path, traced_only):
+    save_gptq(tmp_path, desc_act=True, num_hidden_layers=1)
+    (case,) = check_here(run_cases(model=tmp_path, engine="compiled"), tmp_path)
+    assert (case.reason, case.quality.verdict) == (None, "pass") and "format" in case.observed["no_fused_step"]
+
+
+@torch.no_grad()
+def test_llama_4s_experts_are_stacked_the_other_way_round(tmp_path):
+    sizes = HEADS | {"num_local_experts": 2, "head_dim": 32, "intermediate_size_mlp": 256, "pad_token_id": 2}
+    weights = save_awq(tmp_path, "llama4_text", **sizes)
+    config = case_config(model=tmp_path, dtype="float32", **SHORT)
+    reference = restore_model(config.model, torch.float32, "awq", CpuTarget(), trust_remote_code=False).model
+    path = "model.layers.1.feed_forward.experts"
+    gate, up, down = (weights[f"{path}.1.{name}_proj.weight"] for name in ("gate", "up", "down"))
+    assert torch.equal(reference.get_submodule(path).gate_up_proj[1], torch.cat([gate, up]).T)
+    assert torch.equal(reference.get_submodule(path).down_proj[1], down.T)
+    model, ids = loaded(tmp_path, quantize=None), torch.tensor([[5]])
+    assert (model.module(ids).logits - reference(ids).logits).abs().max() < 0.1 and model.observed["held_as"] == "int4"
+
+
 def test_fp8_stays_fp8_on_a_card_that_has_it(tmp_path, monkeypatch):
     save_compressed(tmp_path, "FP8_DYNAMIC")
     use_fp8(monkeypatch)
@@ -188,6 +208,12 @@ def published(hub, monkeypatch, tmp_path):
 def test_what_cannot_run_is_refused_before_any_weight_is_fetched(published, settings, flags, why):
     case = published(settings, **flags)
     assert case.status == "unsupported" and why in case.reason
+
+
+def test_so_is_one_whose_settings_are_in_a_file_of_their_own(published, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "stored as modelopt, with its settings outside config.json" in published(None).reason
 
 
 def test_so_is_a_missing_package(published, monkeypatch):

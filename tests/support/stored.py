@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from support.tiny import edit_json, randomize_vectors, save_checkpoint
 
-# Two groups of 128 a row, and an MLP whose last block of 128 is short. Narrow weights keep rounding from snowballing.
+# Wide enough for groups of 128. Narrow weights keep rounding from snowballing.
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.08}
 
 
@@ -57,6 +57,12 @@ def _calibrate(layer):
 def _rewrite(folder, settings, quantize, endings=("proj.weight", "w1.weight", "w2.weight", "w3.weight")):
     """`quantize` gives a matrix's tensors, by what takes the place of `weight` in its name, and its weights."""
     tensors, expected = load_file(folder / "model.safetensors"), {}
+    # The tools that quantize Llama 4 save its experts one by one.
+    for name in [each for each in tensors if ".feed_forward.experts." in each]:
+        path, _, roles = name.removesuffix("_proj").rpartition(".")
+        for expert, matrix in enumerate(tensors.pop(name).mT):
+            parts = zip(roles.split("_"), matrix.chunk(1 + roles.count("_")), strict=True)
+            tensors |= {f"{path}.{expert}.{role}_proj.weight": part for role, part in parts}
     torch.manual_seed(0)
     for name in [each for each in tensors if each.endswith(endings)]:
         parts, expected[name] = quantize(tensors.pop(name))
