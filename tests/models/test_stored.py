@@ -20,7 +20,7 @@ from support.fake_fp8 import use_fp8
 from support.fake_gpu import FakeCard, plug_in
 from support.kernels import use_instructions
 from support.models import inspected, loaded
-from support.running import case_config, check_here, run_cases
+from support.running import case_config, check_here, resolve, run_cases
 from support.tiny import edit_json, save_checkpoint
 
 # The Neuron environment has neither it nor transformers 5.
@@ -184,7 +184,8 @@ def published(hub, monkeypatch, tmp_path):
     def run(settings, family="llama", **flags):
         edit_json(save_checkpoint(tmp_path / "model", family) / "config.json", quantization_config=settings)
         hub.publish("owner/tiny", tmp_path / "model")
-        (case,) = run_cases(**{"model": "owner/tiny", "engine": "eager"} | flags)
+        flags = {"model": "owner/tiny"} | flags
+        (case,) = resolve(**flags).cases if "server" in flags else run_cases(engine="eager", **flags)
         assert hub.weight_downloads() == []
         return case
 
@@ -202,6 +203,7 @@ def published(hub, monkeypatch, tmp_path):
         ({"quant_method": "modelopt"}, {}, "does not know that format"),
         ({"quant_method": "aqlm"}, {}, "pip install aqlm"),
         ({"quant_method": "eetq"}, {}, "a kernel from the Hub"),
+        ({"quant_method": "awq"}, {"workload": "serve", "server": "transformers"}, "stored as awq-w4a16-g128. Install"),
         ({"quant_method": "awq"}, {"workload": "train", "block_size": 8}, "training needs float32 weights"),
     ],
 )

@@ -50,6 +50,11 @@ class Transformers(Program):
             )
         self.refuse_gguf()
         self.refuse_sharding(asked)
+        if (held := self.model.checkpoint_quantization) not in (None, "bnb-int8"):
+            raise Unsupported(
+                f"transformers' server does not run a checkpoint that is stored as {held}. "
+                "Install vLLM or use this target's serving image, or name the unquantized checkpoint."
+            )
         # Its 4 bits quantize their scales too, and compute in float32, which genbench's bnb-nf4 does not.
         if self.variant.quantization not in ("none", "bnb-int8"):
             raise Unsupported(
