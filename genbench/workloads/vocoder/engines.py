@@ -30,6 +30,7 @@ _SNAKE_SOURCE = Path(__file__).with_name("snake.cpp")
 _FRAMES_TO_COMPILE = 8
 # In elements. On a CPU a chunk stays in cache and its memory is reused, while a large tensor is mapped anew each time.
 _CHUNK_PER_THREAD, _LARGEST_CHUNK = 2**18, 2**22
+_LARGEST_HEAP_BLOCK = 31 * 2**20
 # The overlap then adds a twentieth to the work, at most.
 _MIN_CHUNK_IN_OVERLAPS = 40
 _PAIRS = TAPS // 2
@@ -162,6 +163,8 @@ class FusedGenerator:
     def __init__(self, model: Generator, kernel: Callable[..., torch.Tensor], chunk_values: int | None) -> None:
         self._model, self._kernel, self._chunk_values = model, kernel, chunk_values
         self._layers = list(self._chain(model))
+        # glibc keeps twice the largest block that was ever freed. With less, each chunk would fault its pages in anew.
+        torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8)
         self._constants: dict[nn.Module, list[torch.Tensor]] = {}
         for module in model.modules():
             if isinstance(module, Activation):
