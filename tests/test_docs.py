@@ -132,6 +132,7 @@ def workers():
 @pytest.fixture(scope="module")
 def named_files(workers, tmp_path_factory):
     """All that the pages' commands name. The reports, but for the served one, are one real run's under each name."""
+    from support.musicgen import save_musicgen
     from support.reports import machine
     from support.served_reports import served_case, server
     from support.tiny import save_checkpoint
@@ -140,6 +141,7 @@ def named_files(workers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("named")
     model = save_checkpoint(folder / "my-checkpoint", max_position_embeddings=1024, initializer_range=0.02)
     save_vocoder(folder / "my-vocoder")
+    save_musicgen(folder / "my-musicgen")
     write_ids(folder / "tokens" / "train.bin", [token % 500 for token in range(20_000)])
     (folder / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hello"}]))
     turns = [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Good day"}]

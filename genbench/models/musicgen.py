@@ -169,7 +169,11 @@ def _check_parts(name: str, config: Any) -> None:
 
 
 def _config(source: ModelSource) -> Any:
-    return load_config(source, trust_remote_code=False)
+    config = load_config(source, trust_remote_code=False)
+    # Loading would round the weights to it, whatever they were saved in.
+    for part in (config, config.text_encoder, config.decoder, config.audio_encoder):
+        part.dtype = None
+    return config
 
 
 def _skeleton(source: ModelSource) -> Any:
@@ -209,7 +213,7 @@ def _undrawn(info: ModelInfo) -> Any:
     # It holds its strides as buffers, which the meta device loses.
     model.audio_encoder = transformers.AutoModel.from_config(model.config.audio_encoder)
     for name, table in _codec_tables(model).items():
-        table.copy_(draw(table.float(), f"{info.seed}:{name}", table.device, deviation=1))
+        table.copy_(draw(table, f"{info.seed}:{name}", table.device, deviation=1))
     return model
 
 
@@ -248,7 +252,7 @@ def _values(info: ModelInfo, name: str, parameter: torch.Tensor) -> torch.Tensor
     # A norm's weight, or the length that weight_norm gives a filter.
     if parameter.ndim == 1 or name.endswith("original0"):
         return torch.ones(parameter.shape)
-    return draw(parameter.float(), f"{info.seed}:{name}", torch.device("cpu"))
+    return draw(parameter, f"{info.seed}:{name}", torch.device("cpu"))
 
 
 def _place(model: Any, info: ModelInfo, dtype: torch.dtype, target: Target) -> None:

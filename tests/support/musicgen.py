@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from genbench.workloads.music.spec import DEFAULT_PROMPT
@@ -47,6 +48,7 @@ def save_musicgen(folder, channels=1, dtype=torch.float32):
     starts = dict.fromkeys(("bos_token_id", "decoder_start_token_id", "pad_token_id"), ENTRIES)
     model.generation_config = transformers.GenerationConfig(do_sample=True, guidance_scale=3, max_length=1500, **starts)
     model.to(dtype).save_pretrained(folder)
+    _name_tensors_as_published(folder / "model.safetensors", model)
     tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(_WORDS)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
@@ -55,3 +57,15 @@ def save_musicgen(folder, channels=1, dtype=torch.float32):
     for name in ("pytorch_model.bin", "state_dict.bin", "compression_state_dict.bin"):
         (folder / name).write_bytes(b"unread")
     return folder
+
+
+def _name_tensors_as_published(path, model):
+    """They predate torch's parametrized weight_norm, and hold the table of positions."""
+
+    def older(name):
+        prefix = "parametrizations.weight.original"
+        return name.replace(f"{prefix}0", "weight_g").replace(f"{prefix}1", "weight_v")
+
+    tensors = {older(name): tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["decoder.model.decoder.embed_positions.weights"] = model.decoder.model.decoder.embed_positions.weights
+    save_file(tensors, path, {"format": "pt"})

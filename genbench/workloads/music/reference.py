@@ -94,8 +94,9 @@ class MusicReference:
             noise = float((_logits(model, row.prompt, fed, scale) - right).square().mean().sqrt())
         if variant.dtype != "bfloat16" and variant.quantization_scheme != "dynamic":
             noise *= _FINER_THAN_BFLOAT16
-        alone = [_logits(model, row.prompt, codes[:, None], scale) for codes in fed.T]
-        wrong: dict[Fault, torch.Tensor] = {"dropped_cache": torch.cat(alone, 1)}
+        # Each step is a clip of its own.
+        alone = _logits(model, row.prompt, fed.T.reshape(-1, 1), scale)
+        wrong: dict[Fault, torch.Tensor] = {"dropped_cache": alone.view(-1, len(fed), alone.shape[-1]).transpose(0, 1)}
         if work.is_guided:
             wrong["no_guidance"] = _logits(model, row.prompt, fed, 1)
         if any(work.delays):
@@ -112,13 +113,13 @@ class MusicReference:
 
 
 def _logits(model: Any, prompt: torch.Tensor, fed: torch.Tensor, scale: float) -> torch.Tensor:
-    """One clip's guided logits, as [codebooks, steps, entries]."""
-    mask = torch.ones_like(prompt)
-    text = model.text_encoder(input_ids=prompt, attention_mask=mask).last_hidden_state
+    """The guided logits of clips of one prompt, as [clips x codebooks, steps, entries]."""
+    mask, ids = torch.ones_like(prompt).repeat(len(fed) // model.decoder.num_codebooks, 1), fed
     if scale > 1:
         # The model zeroes whatever is masked.
-        text, mask = text.repeat(2, 1, 1), torch.cat([mask, torch.zeros_like(mask)])
-    inputs = {"encoder_outputs": (text,), "attention_mask": mask, "decoder_input_ids": fed.repeat(len(text), 1)}
+        mask, ids = torch.cat([mask, torch.zeros_like(mask)]), fed.repeat(2, 1)
+    text = model.text_encoder(input_ids=prompt).last_hidden_state.expand(len(mask), -1, -1)
+    inputs = {"encoder_outputs": (text,), "attention_mask": mask, "decoder_input_ids": ids}
     logits: torch.Tensor = model(**inputs, use_cache=False).logits
     if not logits.isfinite().all():
         raise Unsupported("the reference's own logits are not finite in float32")

@@ -82,9 +82,11 @@ class MusicBenchmark(Benchmark):
         work, model, count = self.work, self._model, self.work.checked_steps
         logits, likeliest = (torch.stack(each, 1) for each in zip(*self.clips.likeliest[:count], strict=True))
         output = torch.cat([likeliest, self.clips.codes[:count].transpose(0, 1)], 1).flatten(1)
-        quality = (
-            Quality(verdict="fail", reason=self._fault) if self._fault else unscored(logits[:, :WINDOW, 0].tolist())
-        )
+        # A report seals the ids of a private prompt, but could not seal these.
+        is_private = (prompt := self.case_config.request.own_prompt) and not prompt.builtin
+        quality = unscored(None if is_private else logits[:, :WINDOW, 0].tolist())
+        if self._fault:
+            quality = Quality(verdict="fail", reason=self._fault)
         layers = [each for each in model.module.modules() if isinstance(each, WeightOnlyLinear)]
         reads_codes = self._engine.compiles and all(each.reads_codes(work.rows_with_guidance) for each in layers)
         sizes = {"steps": work.output_steps, "audio_frames": work.frames, "rows_with_guidance": work.rows_with_guidance}

@@ -170,12 +170,12 @@ class MusicSpec(WorkloadSpec):
         RANDOM_WEIGHTS,
         _SHAPES["duration"],
         _SHAPES["batch_size"],
-        replace(_SHAPES["frame_rate"], help="The checkpoint's own; any other is refused.", default=None),
-        replace(_SHAPES["codebooks"], help="The same, for all its channels together.", default=None),
+        replace(_SHAPES["frame_rate"], help="Refuse a checkpoint of any other frame rate.", default=None),
+        replace(_SHAPES["codebooks"], help="Refuse one with any other count, over all its channels.", default=None),
         Option("prompt", "TEXT", "What MusicGen is to play. The report keeps this text.", _typed_prompt),
         replace(
             TEXT.options["prompt_file"],
-            help="The same from a text file, or a JSONL with a case for each prompt. The report keeps only a hash.",
+            help="A prompt in a text file, or a JSONL with a case for each. The report keeps only a hash.",
         ),
         Option("guidance_scale", "LIST", "Of MusicGen's guidance; 1 turns it off.", _guidance_scale, "sweep", 3),
         Option(

@@ -88,6 +88,11 @@ def test_the_compiled_step_gives_the_same_codes(stereo, traced_only, as_a_graph)
     assert torch.equal(clips_of(stereo, target, engine="compiled").codes, clips_of(stereo, engine="eager").codes)
 
 
+def test_a_dtype_in_the_config_rounds_nothing(mono, tmp_path):
+    edit_json(shutil.copytree(mono, tmp_path / "copy") / "config.json", dtype="bfloat16")
+    assert torch.equal(*(clips_of(each, engine="eager").waveforms for each in (mono, tmp_path / "copy")))
+
+
 def test_only_the_frames_of_each_clip_count_as_audio(stereo):
     (case,) = run(stereo, batch_size=3)
     work, observed = case.work, case.observed
@@ -118,6 +123,8 @@ def test_a_right_variant_passes(mono, monkeypatch, flags):
         use_instructions(monkeypatch, None)
     (case,) = run(mono, **flags)
     assert (case.status, case.quality.verdict) == ("ok", "pass")
+    assert "unused_tensors" not in [each.code for each in case.warnings]
+    assert case.model.random_weights or not case.quality.blind_to
     assert (case.quality.regret_nats is not None) == (case.observed["layers_quantized"] == 24) == ("quantize" in flags)
 
 
@@ -249,8 +256,9 @@ def test_a_suite_of_shapes_takes_a_checkpoint_and_its_flags(mono):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--prompt", "--prompt-file"])
-def test_a_report_is_heard_verified_replayed_and_compared(stereo, tmp_path, monkeypatch, flag):
+def test_a_report_is_heard_verified_resumed_replayed_and_compared(stereo, tmp_path, monkeypatch, flag):
     def command(words):
         done = CliRunner().invoke(main, words.split(), catch_exceptions=False)
         assert done.exit_code == 0, done.output
@@ -264,9 +272,14 @@ def test_a_report_is_heard_verified_replayed_and_compared(stereo, tmp_path, monk
     assert ("piano" in (tmp_path / "a.json").read_text()) == (flag == "--prompt")
     report = genbench.load_report(tmp_path / "a.json")
     assert [case.quality.verdict for case in report.cases] == ["pass"] * 2 and not mismatches(report)
+    assert (report.cases[0].quality.chosen_logits is None) == (flag == "--prompt-file")
     samples, rate = soundfile.read(tmp_path / report.recordings[0].files[0])
     assert (samples.shape, rate) == ((25_600, 2), 32_000) and (samples[:, 0] != samples[:, 1]).any()
     assert command("verify a.json").count("pass") >= 2
+    cut = json.loads((tmp_path / "a.json").read_text())
+    (tmp_path / "cut.json").write_text(json.dumps(cut | {"status": "interrupted", "cases": cut["cases"][:1]}))
+    command("resume cut.json")
+    assert [case.quality.verdict for case in genbench.load_report(tmp_path / "cut.json").cases] == ["pass"] * 2
     command("replay a.json --output b.json")
     assert "rtfx" in {
         row["metric"] for row in json.loads(command("compare a.json b.json --json --html c.html"))["comparisons"]
