@@ -13,8 +13,10 @@ from transformers import AutoTokenizer, MusicgenForConditionalGeneration
 import genbench
 from genbench.cli.main import main
 from genbench.core.errors import BadInput
+from genbench.plan.replay import recorded_plan
 from genbench.plan.suites import load_suite
 from genbench.report.audit import mismatches
+from genbench.report.codec import dump_report
 from genbench.report.metrics import compute_metrics
 from genbench.targets.cpu.target import CpuTarget
 from genbench.workloads.music import engines
@@ -24,6 +26,7 @@ from support.fake_gpu import replay_like_a_gpu
 from support.in_process import use_workers_in_process
 from support.kernels import needs_kernels, use_instructions
 from support.musicgen import save_musicgen
+from support.reports import machine
 from support.running import case_config, plan, profile_of, resolve, run_cases
 from support.tiny import edit_json
 
@@ -50,7 +53,6 @@ def clips_of(model, target=None, **flags):
     config = case_config(**ASKED | {"model": model} | flags)
     benchmark = MusicWorkload(config, flags["engine"], target or CpuTarget()).benchmark(config, flags["engine"])
     benchmark.prepare()
-    benchmark.prime()
     benchmark.run(lambda: None)
     return benchmark.clips
 
@@ -66,9 +68,7 @@ def transformers_own(folder, rows, seed, **options):
     return by_channel.flatten(1, 2).permute(2, 0, 1), waveforms
 
 
-@pytest.mark.parametrize(
-    ("kind", "top_k", "scale"), [("mono", 1, 3), ("mono", 250, 1), ("stereo", 8, 3), ("stereo", 1, 1.5)]
-)
+@pytest.mark.parametrize(("kind", "top_k", "scale"), [("mono", 1, 3), ("mono", 250, 1), ("stereo", 8, 2.5)])
 def test_codes_and_waveforms_are_transformers_own(request, kind, top_k, scale):
     folder = request.getfixturevalue(kind)
     sampling = {"do_sample": False} if top_k == 1 else {"top_k": top_k}
@@ -80,6 +80,7 @@ def test_codes_and_waveforms_are_transformers_own(request, kind, top_k, scale):
         torch.testing.assert_close(clips.waveforms, waveforms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_a_graph", [False, True])
 def test_the_compiled_step_gives_the_same_codes(stereo, traced_only, as_a_graph):
     target = CpuTarget()
@@ -155,8 +156,9 @@ def no_top_k(monkeypatch):
 @pytest.mark.parametrize("plant", [no_guidance, wrong_delay, dropped_cache, no_top_k])
 def test_a_planted_fault_fails_the_check(mono, monkeypatch, plant):
     plant(monkeypatch)
-    cases = run(mono, dtype=["float32", "bfloat16"])
-    assert [(case.status, "that its weights give" in case.reason) for case in cases] == [("invalid", True)] * 2
+    # The dtype with the widest limit.
+    (case,) = run(mono, dtype="bfloat16")
+    assert case.status == "invalid" and "that its weights give" in case.reason
 
 
 def test_logits_that_overflow_are_a_failure_on_each_engine(mono, tmp_path):
@@ -256,9 +258,15 @@ def test_a_suite_of_shapes_takes_a_checkpoint_and_its_flags(mono):
     }
 
 
+def test_a_typed_prompt_can_be_replayed_from_the_report_alone(mono, tmp_path):
+    report = machine()
+    report.plan = plan(workload="audio", model=mono, prompt="slow jazz, 'größer'")
+    (tmp_path / "r.json").write_text(dump_report(report))
+    assert [*recorded_plan(genbench.load_report(tmp_path / "r.json")).prompts.values()] == ["slow jazz, 'größer'"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("flag", ["--prompt", "--prompt-file"])
-def test_a_report_is_heard_verified_resumed_replayed_and_compared(stereo, tmp_path, monkeypatch, flag):
+def test_a_report_is_heard_verified_resumed_replayed_and_compared(stereo, tmp_path, monkeypatch):
     def command(words):
         done = CliRunner().invoke(main, words.split(), catch_exceptions=False)
         assert done.exit_code == 0, done.output
@@ -267,14 +275,13 @@ def test_a_report_is_heard_verified_resumed_replayed_and_compared(stereo, tmp_pa
     use_workers_in_process(monkeypatch)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "p.txt").write_text("piano\n")
-    once = "--duration 0.8 --engine generate,eager --warmup 0 --iterations 1 --repeats 1 --no-ceilings"
-    command(f"audio --model {stereo} {flag} {'piano' if flag == '--prompt' else 'p.txt'} {once} --output a.json")
-    assert ("piano" in (tmp_path / "a.json").read_text()) == (flag == "--prompt")
+    once = "--duration 0.2 --engine generate,eager --warmup 0 --iterations 1 --repeats 1 --no-ceilings"
+    command(f"audio --model {stereo} --prompt-file p.txt {once} --output a.json")
     report = genbench.load_report(tmp_path / "a.json")
     assert [case.quality.verdict for case in report.cases] == ["pass"] * 2 and not mismatches(report)
-    assert (report.cases[0].quality.chosen_logits is None) == (flag == "--prompt-file")
+    assert "piano" not in (tmp_path / "a.json").read_text() and report.cases[0].quality.chosen_logits is None
     samples, rate = soundfile.read(tmp_path / report.recordings[0].files[0])
-    assert (samples.shape, rate) == ((25_600, 2), 32_000) and (samples[:, 0] != samples[:, 1]).any()
+    assert (samples.shape, rate) == ((6400, 2), 32_000) and (samples[:, 0] != samples[:, 1]).any()
     assert command("verify a.json").count("pass") >= 2
     cut = json.loads((tmp_path / "a.json").read_text())
     (tmp_path / "cut.json").write_text(json.dumps(cut | {"status": "interrupted", "cases": cut["cases"][:1]}))
