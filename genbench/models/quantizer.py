@@ -24,6 +24,9 @@ from genbench.targets.base import Target
 # Rounding for the reference takes several float32 copies of this many values, at a time.
 ROUNDING_BLOCK = 2**22
 
+# Small layers of Mamba and Gemma 3n, whose weights the model reads itself.
+_READ_AS_WEIGHTS = (".dt_proj", ".prediction_coefs", ".correction_coefs")
+
 # Gives a matrix in float32.
 Restore = Callable[[], torch.Tensor]
 
@@ -34,7 +37,10 @@ def quantizable_layers(model: Any) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if _only_multiplies(module) and module is not head and name not in routers
+        if _only_multiplies(module)
+        and module is not head
+        and name not in routers
+        and not name.endswith(_READ_AS_WEIGHTS)
     }
 
 

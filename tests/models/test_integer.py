@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 from transformers.models.xglm import modeling_xglm
 
 from genbench.core.errors import BadInput
@@ -101,9 +100,14 @@ def test_a_gpus_step_is_one_graph_and_says_when_it_restores_the_weights(llama, m
     assert [(case.observed["cuda_graph"], len(case.warnings)) for case in cases[2:]] == [(True, 0), (True, 1)]
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="there Mamba calls all its layers")
-def test_a_model_that_multiplies_by_a_layers_weight_itself_is_unsupported(tmp_path):
+def test_mamba_keeps_the_small_layer_whose_weight_it_reads(tmp_path):
     (case,) = run_cases(model=save_checkpoint(tmp_path, "mamba"), engine="generate", quantize="int8")
+    assert (case.status, case.observed["layers_quantized"]) == ("ok", 7)
+
+
+def test_a_model_that_multiplies_by_a_layers_weight_itself_is_unsupported(tmp_path):
+    folder = save_checkpoint(tmp_path, "bloom", pretraining_tp=2, slow_but_exact=True)
+    (case,) = run_cases(model=folder, engine="generate", quantize="int8")
     assert case.status == "unsupported" and "does not run on int8 layers" in case.reason
 
 
