@@ -145,7 +145,7 @@ class ModelFacts(Data):
 
 
 Status = Literal["pending", "ok", "oom", "unsupported", "invalid", "timeout", "error", "skipped"]
-Fault = Literal["dropped_cache", "restarted_positions", "no_guidance", "wrong_delay"]
+Fault = Literal["dropped_cache", "restarted_positions", "dropped_experts", "no_guidance", "wrong_delay"]
 TokenRows = list[list[int]]
 RetryOnResume = Annotated[
     bool, Field(exclude_if=not_, description="Present, and true, if a fault of the host cost it its files.")

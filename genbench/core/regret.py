@@ -13,6 +13,8 @@ WINDOW = 32
 _LIMIT_NATS = 0.2
 # For random weights. bfloat16 cannot tell apart two logits that are closer than about the least limit.
 _LIMIT_IN_ROUNDINGS, _LEAST_LIMIT_NATS = 3, 0.01
+# For a mixture, where rounding can send a token to another expert.
+_LIMIT_IN_REROUTINGS = 2
 # Rounding moves every logit, and only now and then the choice of a token.
 _LOGIT_ALLOWANCE = 2
 # The last digit of bfloat16. A tied head can give one logit so large that its own rounding outweighs all the rest.
@@ -23,6 +25,7 @@ _FOUR_BITS = ("int4", "bnb-nf4", "bnb-fp4")
 _FAULTS = {
     "dropped_cache": "a dropped cache",
     "restarted_positions": "wrong positions",
+    "dropped_experts": "dropped experts",
     "no_guidance": "a lack of guidance",
     "wrong_delay": "a wrong delay",
 }
@@ -40,6 +43,19 @@ class Sensitivity(Data):
     faults: dict[Fault, tuple[float, float]]
 
 
+class Rerouting(Data):
+    """Of a mixture: the worst window of the reference's own choices, on one row."""
+
+    # Once it rounds as an honest engine does.
+    rounded_nats: float
+    without_experts_nats: float
+
+    @property
+    def limit_nats(self) -> float:
+        """However near its ties, broken experts must stay clearly over."""
+        return min(_LIMIT_IN_REROUTINGS * self.rounded_nats, self.without_experts_nats / _CLEARLY_OVER)
+
+
 class Scores(Data):
     """A list of steps for each row of each of a case's outputs. It is empty where the time ran out."""
 
@@ -49,13 +65,15 @@ class Scores(Data):
     # Of the first steps only.
     largest_logits: list[list[float]] = []
     sensitivity: Sensitivity | None = None
+    # Only where a row is over the limit without it.
+    rerouting: Rerouting | None = None
     reference: str
 
     @property
     def limit_nats(self) -> float:
-        if self.sensitivity is None:
-            return _LIMIT_NATS
-        return max(_LEAST_LIMIT_NATS, float(f"{_LIMIT_IN_ROUNDINGS * self.sensitivity.rounding_nats:.2g}"))
+        rounding = self.sensitivity.rounding_nats if self.sensitivity else 0
+        measured = max(_LIMIT_IN_ROUNDINGS * rounding, self.rerouting.limit_nats if self.rerouting else 0)
+        return max(_LEAST_LIMIT_NATS if self.sensitivity else _LIMIT_NATS, float(f"{measured:.2g}"))
 
     def logit_limit_nats(self, row: int) -> float:
         return max(_LOGIT_ALLOWANCE * self.limit_nats, _LAST_DIGIT * sum(map(abs, self.largest_logits[row])) / WINDOW)

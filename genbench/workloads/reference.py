@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from genbench.core.base import grouped
 from genbench.core.case import Fault, TokenRows, Variant
 from genbench.core.errors import Unsupported
-from genbench.core.regret import WINDOW, Scores, Sensitivity, logit_error
+from genbench.core.regret import WINDOW, Rerouting, Scores, Sensitivity, logit_error, worst_window
 from genbench.kernels.gpu_fp8 import restore_fp8, round_to_fp8
 from genbench.models.codebooks import streams_of
 from genbench.models.info import ModelInfo
@@ -32,6 +32,8 @@ from genbench.targets.base import Target
 Row = tuple[tuple[int, ...], tuple[int, ...]]
 
 _TOKENS_AT_ONCE = 2048
+# Moving each embedding by a last digit of bfloat16 makes all later rounding fall differently.
+_NUDGE = 2**-7
 
 
 class Reference:
@@ -69,13 +71,17 @@ class Reference:
             if time.monotonic() > deadline:
                 break
         rows = [scored.get(row, row) for row in rows]
-        return Scores(
+        scores = Scores(
             regrets=[self._as_run.regrets.get(row, []) for row in rows],
             unquantized=[unquantized.regrets.get(row, []) for row in rows] if unquantized else None,
             largest_logits=[self._as_run.largest_logits.get(row, []) for row in rows],
             sensitivity=sensitivity,
             reference=f"float32 on {self._target.name}",
         )
+        worst, row = max((worst_window(regrets)[0], row) for regrets, row in zip(scores.regrets, rows, strict=True))
+        if worst > scores.limit_nats:
+            scores.rerouting = self._as_run.rerouting(row, self._variant)
+        return scores
 
     def _recovered(self, row: Row) -> Row:
         """For a scored row whose output was tokenized from text: a scored row with the ids that made that text."""
@@ -95,6 +101,8 @@ class _Scorer:
         self._model, self._device, self._optional = model, target.device, list(optional)
         self._streams = streams_of(model)
         self._rotary = LengthDependentRotary(model)
+        layers = [each for name, each in model.named_modules() if name.endswith(".experts")]
+        self._experts = [each for layer in layers for each in (layer if isinstance(layer, nn.ModuleList) else [layer])]
         self._arguments = inspect.signature(model.forward).parameters
         # Cached by row: engines mostly agree, and a batch's first rows are those of a smaller one.
         self.regrets: dict[Row, list[float]] = {}
@@ -120,7 +128,7 @@ class _Scorer:
         return logits
 
     def sensitivity(self, row: Row, variant: Variant) -> Sensitivity:
-        """How far rounding, and each of two faults, move the logits of this row's first steps."""
+        """How far rounding, and each of a few faults, move the logits of this row's first steps."""
         if (key := (row[0], len(row[1]))) in self._sensitivities:
             return self._sensitivities[key]
         prompt, inputs, _ = self._tensors([row])
@@ -136,11 +144,37 @@ class _Scorer:
         if "position_ids" in self._arguments:
             positions = torch.cat([torch.arange(each.shape[1], device=self._device) for each in (prompt, inputs)])
             wrong["restarted_positions"] = self._forward(prompt, inputs, right.shape[1], position_ids=positions[None])
+        if self._experts:
+            wrong["dropped_experts"] = self._without_experts(prompt, inputs)
         faults = {
             name: (sum(_regrets(right, each.argmax(-1))[0]) / WINDOW, logit_error(*_largest(torch.cat([each, right]))))
             for name, each in wrong.items()
         }
         return self._sensitivities.setdefault(key, Sensitivity(rounding_nats=noise, faults=faults))
+
+    def rerouting(self, row: Row, variant: Variant) -> Rerouting | None:
+        """Near a tie, rounding sends a token to another expert, which moves its logits far more than rounding does."""
+        if not self._experts:
+            return None
+        prompt, inputs, _ = self._tensors([row])
+        right, generator = self._logits(prompt, inputs), torch.Generator().manual_seed(0)
+
+        def nudge(_: nn.Module, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            return embeddings * (1 + _NUDGE * torch.randn(embeddings.shape, generator=generator).to(self._device))
+
+        def worst(logits: torch.Tensor) -> float:
+            return max(worst_window(each)[0] for each in _regrets(right.expand_as(logits), logits.argmax(-1)))
+
+        copies = [row] * max(2, _TOKENS_AT_ONCE // sum(map(len, row)))
+        with self._model.get_input_embeddings().register_forward_hook(nudge), rounding(self._model, variant):
+            rounded = worst(self._logits(*self._tensors(copies)[:2]))
+        return Rerouting(rounded_nats=rounded, without_experts_nats=worst(self._without_experts(prompt, inputs)))
+
+    def _without_experts(self, prompts: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+        with ExitStack() as hooks:
+            for each in self._experts:
+                hooks.enter_context(each.register_forward_hook(lambda _, __, output: output * 0))
+            return self._logits(prompts, inputs)
 
     def _tensors(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The prompts, the decode steps' inputs, and the engine's choices. The last two have a token per stream."""
@@ -206,12 +240,11 @@ def rounding(model: Any, variant: Variant) -> Iterator[None]:
     def round_output(_: nn.Module, __: Any, output: Any) -> Any:
         return tree_map_only(torch.Tensor, to_bfloat16, output) if isinstance(output, torch.Tensor | tuple) else None
 
-    def round_input(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    def round_input(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         width = inputs[0].shape[-1]
         groups = inputs[0].unflatten(-1, (-1, GROUP if in_groups and width % GROUP == 0 else width))
         step = groups.abs().amax(-1, keepdim=True).clamp_min(torch.finfo().tiny) / 127
-        rounded: torch.Tensor = (groups / step).round_().mul_(step)
-        return rounded.flatten(-2)
+        return (groups / step).round_().mul_(step).flatten(-2), *inputs[1:]
 
     def round_input_to_fp8(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         return restore_fp8(*round_to_fp8(inputs[0].flatten(0, -2))).view(inputs[0].shape)
@@ -221,7 +254,7 @@ def rounding(model: Any, variant: Variant) -> Iterator[None]:
         for name, module in model.named_modules():
             if "parametrizations" not in name:
                 hooks.enter_context(module.register_forward_hook(round_output))
-            if to_int8 and isinstance(module, nn.Linear | Conv1D):
+            if (to_int8 and isinstance(module, nn.Linear | Conv1D)) or (in_groups and name.endswith(".experts")):
                 hooks.enter_context(module.register_forward_pre_hook(round_input))
             if to_fp8 and isinstance(module, nn.Linear | Conv1D) and module is not head:
                 hooks.enter_context(module.register_forward_pre_hook(round_input_to_fp8))

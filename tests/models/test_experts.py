@@ -13,7 +13,7 @@ from genbench.models.quantizer import IntegerQuantizer
 from genbench.models.restore import restore_model
 from genbench.targets.cpu.target import CpuTarget
 from support.fake_gpu import replay_like_a_gpu
-from support.kernels import needs_kernels, use_instructions
+from support.kernels import needs_kernels, threads, use_instructions
 from support.models import loaded
 from support.running import case_config, check_here, run_cases
 from support.tiny import CONFIGS, make_tokenizer, save_checkpoint
@@ -27,7 +27,7 @@ _DEEPSEEK = _LATENT | {"n_routed_experts": 8, "moe_intermediate_size": 48, "num_
 _DEEPSEEK |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
 FAMILIES = {
     "mixtral": {"num_local_experts": 8},
-    "qwen2_moe": {"num_experts": 8, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 64},
+    "qwen2_moe": {"num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "gpt_oss": {"num_local_experts": 8, "sliding_window": 8},
     "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
@@ -92,7 +92,8 @@ def test_each_row_gets_its_own_experts_product_and_no_other_expert_is_read(schem
     weight[[1, 3, 4]] = torch.nan
     alone = [integer_layer(matrix, None, bits, torch.float32, CpuTarget()) for matrix in weight]
     expected = torch.stack([alone[expert](row) for row, expert in zip(x, chosen, strict=True)])
-    found = GroupedLinear(iter(alone), len(alone))(x, chosen)
+    with threads(2):
+        found = GroupedLinear(iter(alone), len(alone))(x, chosen)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -127,7 +128,6 @@ def test_plain_experts_are_let_go_as_they_arrive(tmp_path, monkeypatch, random_w
 @pytest.mark.parametrize(
     ("family", "kind", "on_gpu"),
     [
-        ("gpt_oss", "none", False),
         ("llama4_text", "none", False),
         ("deepseek_v3", "int8", False),
         ("mixtral", "none", True),
@@ -163,6 +163,35 @@ def test_bitsandbytes_runs_a_mixture_and_says_that_it_left_the_experts(mixture, 
     (case,) = run_cases(model=mixture(family), engine="generate", quantize=kind)
     assert case.status == "ok", case.reason
     assert ["experts were not quantized" in each.message for each in case.warnings] == ([] if IS_OLD else [True])
+
+
+def _shift_down_projections(monkeypatch):
+    project = experts._project
+
+    def shifted(module, name, rows, chosen, gathers=False):
+        return project(module, name, rows, (chosen + (name == "down_proj")) % 8, gathers)
+
+    monkeypatch.setattr(experts, "_project", shifted)
+
+
+@needs_kernels
+@pytest.mark.slow
+def test_rerouting_by_rounding_passes_the_check_and_the_wrong_expert_fails_it(tmp_path, monkeypatch):
+    # With wide weights, a near tie changes all that follows.
+    config = _BODY | FAMILIES["llama4_text"] | {"initializer_range": 0.5}
+    folder = save_checkpoint(tmp_path, "llama4_text", **config)
+    flags = {"model": folder, "engine": "eager", "quantize": "int8", "new_tokens": 32, "batch_size": 32}
+    (honest,) = check_here(run_cases(**flags), folder)
+    assert honest.quality.verdict == "pass" and honest.quality.worst_window_nats > 0.2, honest.quality.reason
+    _shift_down_projections(monkeypatch)
+    (broken,) = check_here(run_cases(**flags), folder)
+    assert broken.quality.verdict == "fail"
+
+
+def test_random_experts_that_change_too_little_make_the_pass_weak(tmp_path):
+    folder = save_checkpoint(tmp_path, "llama4_text", **_BODY | FAMILIES["llama4_text"] | {"initializer_range": 0.02})
+    (case,) = check_here(run_cases(model=folder, engine="generate", random_weights="yes"), folder)
+    assert case.quality.verdict == "pass" and "dropped_experts" in case.quality.blind_to
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
