@@ -41,9 +41,13 @@ class CacheLayout:
     def of(cls, output: Any) -> "CacheLayout":
         cache: Any = next((output[name] for name in _CACHE_NAMES if name in output), None)
         plain = (DynamicLayer, DynamicSlidingWindowLayer)
-        if type(cache) is not DynamicCache or any(type(layer) not in plain for layer in cache.layers):
+        held = list(getattr(cache, "layers", ()))
+        # Gemma 3n's and 4's last layers read the keys and values of earlier ones, and hold none.
+        while held and type(held[-1]).__name__ == "DummyLayer":
+            held.pop()
+        if type(cache) is not DynamicCache or any(type(layer) not in plain for layer in held):
             raise Unsupported("the model keeps a state other than plain keys and values. Use --engine generate.")
-        layers = [layer for layer in cache.layers if layer.is_initialized]
+        layers = [layer for layer in held if layer.is_initialized]
         return cls(
             samples=[tensor for layer in layers for tensor in (layer.keys, layer.values)],
             windows=[layer.sliding_window if layer.is_sliding else None for layer in layers],

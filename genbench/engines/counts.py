@@ -107,6 +107,8 @@ def _count_experts(model: Any, stacks: dict[str, Any]) -> tuple[list[ExpertLayer
 
 def _count_attention(config: Any, layout: CacheLayout) -> list[AttentionLayer]:
     """An engine may cache a copy of the keys and values for every head that shares them. The work needs one."""
+    if getattr(config, "num_kv_shared_layers", None):
+        raise Unsupported("some of the model's layers read another's keys and values, which genbench does not count")
     heads, copies = config.num_attention_heads, getattr(config, "kv_head_copies", 1)
     is_chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
     layers = []

@@ -23,7 +23,9 @@ def experts_per_token(config: Any) -> Any:
 
 def routed_blocks(model: nn.Module) -> dict[str, Any]:
     """By name, the modules that have `experts`: a list of them, or their stacked weights."""
-    return {name: each for name, each in model.named_modules() if "experts" in dict(each.named_children())}
+    blocks = {name: each for name, each in model.named_modules() if "experts" in dict(each.named_children())}
+    # ERNIE-VL has a second set in each layer, which text never reaches.
+    return {name: each for name, each in blocks.items() if not name.endswith(".vision_moe")}
 
 
 @torch.no_grad()

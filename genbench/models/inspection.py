@@ -17,7 +17,18 @@ from genbench.core.errors import ModelUnavailable, summarize
 from genbench.core.plan import ModelRef
 from genbench.core.shapes import Shape, parse_shape
 from genbench.core.values import HUB_ID
-from genbench.models import checkpoint, experts, gguf_file, hub, quantization, shards, stored_format, weights, wrappers
+from genbench.models import (
+    checkpoint,
+    experts,
+    gguf_file,
+    hub,
+    quantization,
+    quirks,
+    shards,
+    stored_format,
+    weights,
+    wrappers,
+)
 from genbench.models.architecture import reach_of_positions
 from genbench.models.codebooks import codebook_config, fit_codebooks
 from genbench.models.info import Adapter, ModelInfo, ModelSource
@@ -68,9 +79,11 @@ def _describe(source: ModelSource, seed: int, trust_remote_code: bool) -> ModelI
     ref = source.ref
     if str(source.config.get("model_type")).startswith("musicgen"):
         raise ModelUnavailable(f"{ref.name} is a MusicGen model, which makes music and not text. Use `genbench audio`.")
-    config, skeleton = _outline(source, trust_remote_code)
     if source.config.get("is_encoder_decoder"):
         raise ModelUnavailable(f"{ref.name} is an encoder-decoder model. Name a causal language model.")
+    if reason := quirks.why_not_causal(source.config):
+        raise ModelUnavailable(f"{ref.name} ({source.config['model_type']}) {reason}. Name a causal language model.")
+    config, skeleton = _outline(source, trust_remote_code)
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         # transformers would put a causal head on it, though it attends both ways.
         raise ModelUnavailable(f"{ref.name} is an encoder ({config.model_type}). Name a causal language model.")
@@ -127,6 +140,7 @@ def load_config(source: ModelSource, *, trust_remote_code: bool) -> Any:
     if transformers.__version__.startswith("4.") and saved.get("rope_parameters"):
         _backport_rope(config.get_text_config(decoder=True), saved["rope_parameters"])
     _drop_run_hints(config)
+    quirks.mend_config(config)
     if source.adapter:
         for part in (config, config.get_text_config(decoder=True)):
             part.update(source.adapter.config_changes)
@@ -140,8 +154,8 @@ def build_skeleton(config: Any, *, trust_remote_code: bool, **options: Any) -> A
 
 
 def build_model(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
-    if towerless := wrappers.towerless_class(config):
-        return towerless._from_config(config, **options)
+    if text_model := wrappers.model_class(config):
+        return text_model._from_config(config, **options)
     return fit_codebooks(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options))
 
 

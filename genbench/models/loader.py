@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from genbench.core.case import Compilation, Notice
 from genbench.core.errors import ModelUnavailable, Unsupported, summarize
 from genbench.core.observed import Observed, WarningCode
 from genbench.core.shapes import DRAWS_EACH_EXPERT
-from genbench.models import experts, wrappers
+from genbench.models import experts, quirks, wrappers
 from genbench.models.info import CaseConfig, ModelInfo, ModelSource
 from genbench.models.inspection import build_model, build_skeleton, load_config
 from genbench.models.integer import ALL
@@ -75,6 +75,7 @@ def load_model(
     model.eval().requires_grad_(False)
     # The checkpoint's own settings (sampling, beams, penalties, EOS) would change the work unseen.
     model.generation_config = GenerationConfig()
+    quirks.mend_model(model)
     quantizer.repack(model)
     if (held := model.get_input_embeddings().weight.dtype) != quantizer.dtype:
         raise Unsupported(f"the checkpoint stays in {held}, not {case_config.dtype}. Use that as the --dtype.")
@@ -132,11 +133,10 @@ def load_checkpoint(
 
 
 def _from_pretrained(source: ModelSource, config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    kind = wrappers.model_class(config) or AutoModelForCausalLM
     if wrappers.is_unwrapped(config):
         tensors = wrappers.text_tensors(config, plain_tensors(source))
-        plain = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        return plain.from_pretrained(None, config=config, state_dict=tensors, **options)
-    kind = wrappers.towerless_class(config) or AutoModelForCausalLM
+        return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     return kind.from_pretrained(weights_folder(source), config=config, trust_remote_code=trust_remote_code, **options)
 
 

@@ -23,8 +23,20 @@ _TWINS = {
     "qwen3_vl_text": "qwen3",
     "qwen3_vl_moe_text": "qwen3_moe",
 }
-# The wrappers that releases up to this one built whole, and whose random weights are drawn by its names.
+# In a text model that has no wrapper around it.
+_INNER_TOWERS = {
+    "chameleon": ["model.vqmodel"],
+    "git": ["git.image_encoder", "git.visual_projection"],
+    "phi4_multimodal": ["model.embed_tokens_extend.image_embed", "model.embed_tokens_extend.audio_embed"],
+}
+# Only the wrapper's own class knows how their checkpoints name and lay out the text model's tensors.
+_READ_BY_WRAPPER = (
+    *("cosmos3_omni", "inkling2", "inkling2_loop", "inkling_mm_model"),
+    *("kimi_k25", "minimax_m3_vl", "qianfan_ocr"),
+)
+# Reports identify these models' random weights as drawn by the wrapper's names.
 _DRAWN_AS_WRAPPED = ("fuyu", "gemma3", "gemma3n", "gemma4", "gemma4_unified", "got_ocr2", "moss_transcribe_diarize")
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _TASKS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
 # Where checkpoints keep the text model. In a quantization_config the dots may be escaped.
 _PLACE = r"(?:model\\?\.)?(?:language_model|text_model|llm)\b(?:\\?\.model\b)*"
@@ -35,16 +47,20 @@ _STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(?:gate_up|down)_proj\w*")
 
 
 def is_wrapper(config: Any) -> bool:
-    return _class_name(config) is not None and config.get_text_config(decoder=True) is not config
+    if config.is_encoder_decoder or not type(config).__module__.startswith("transformers."):
+        return False
+    if config.get_text_config(decoder=True) is config:
+        return config.model_type in _INNER_TOWERS
+    return _class_name(config) is not None
 
 
 def unwrap(wrapper: Any, saved: dict[str, Any], tensor_names: Collection[str]) -> Any:
     """The plain text model's config if there is one, and otherwise the wrapper's. The names may be unknown."""
     text = deepcopy(wrapper.get_text_config(decoder=True))
     is_tied = _is_tied(wrapper, text, saved, tensor_names)
-    if text.model_type in _TWINS:
-        text = _twin(text)
-    elif text.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    text = _twin(text) if type(text).model_type in _TWINS else text
+    has_class = text.model_type in _CAUSAL or wrapper.model_type in _CAUSAL
+    if not has_class or wrapper.model_type in (*_INNER_TOWERS, *_READ_BY_WRAPPER):
         return wrapper
     text.tie_word_embeddings, text.unwrapped_from = is_tied, wrapper.model_type
     text.dtype = wrapper.dtype or text.dtype
@@ -63,8 +79,6 @@ def is_unwrapped(config: Any) -> bool:
 
 
 def _class_name(config: Any) -> str | None:
-    if config.is_encoder_decoder or not type(config).__module__.startswith("transformers."):
-        return None
     tables = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}) for task in _TASKS)
     return next((table[config.model_type] for table in tables if config.model_type in table), None)
 
@@ -84,7 +98,7 @@ def _twin(text: Any) -> Any:
     for key in ("rope_parameters", "rope_scaling"):
         if rope := settings.get(key):
             settings[key] = {name: value for name, value in rope.items() if "mrope" not in f"{name} {value}"}
-    if (family := _TWINS[text.model_type]) == "qwen3_moe":
+    if (family := _TWINS[type(text).model_type]) == "qwen3_moe":
         settings["norm_topk_prob"] = True
     return AutoConfig.for_model(family, **settings)
 
@@ -136,14 +150,18 @@ def drawn_name(config: Any, name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name) if is_wrapped else name
 
 
-def towerless_class(config: Any) -> Any:
-    """For a wrapper whose text model has no class of its own. None for any other config."""
-    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return _without_towers(str(_class_name(config))) if is_wrapper(config) and not is_causal else None
+def model_class(config: Any) -> Any:
+    """For a config that `unwrap` gave. None for any other."""
+    if not wrapper_type(config):
+        # transformers lists this causal model only among the multimodal ones.
+        return getattr(transformers, str(_class_name(config))) if config.model_type == "mistral4" else None
+    name = _CAUSAL.get(config.model_type) or _CAUSAL.get(wrapper_type(config)) or str(_class_name(config))
+    is_plain = is_unwrapped(config) and not getattr(config, "cross_attention_layers", None)
+    return getattr(transformers, name) if is_plain else _without_towers(name)
 
 
 def is_of_a_tower(model: Any, tensor_name: str) -> bool:
-    return tensor_name.startswith(getattr(model, "dropped_parts", ()))
+    return any(f"{tensor_name}.".startswith(f"{each}.") for each in getattr(model, "dropped_towers", ()))
 
 
 @cache
@@ -151,20 +169,31 @@ def _without_towers(name: str) -> Any:
     whole = getattr(transformers, name)
 
     def post_init(model: Any) -> None:
-        model.dropped_parts = tuple(_drop_all_but(model, {model.get_decoder(), model.get_output_embeddings()}))
+        model.dropped_towers = _towers(model)
+        for path in model.dropped_towers:
+            owner, _, attribute = path.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, None)
+            # Or transformers would try to fill a parameter that has gone.
+            model.get_submodule(owner)._is_hf_initialized = True
         whole.post_init(model)
 
     # transformers looks up how to read a checkpoint by the class's name and module.
     return type(name, (whole,), {"post_init": post_init, "__module__": whole.__module__})
 
 
-def _drop_all_but(module: torch.nn.Module, kept: set[Any], path: str = "") -> Iterator[str]:
-    for name, _ in list(module.named_parameters(recurse=False)):
-        setattr(module, name, None)
-        yield path + name
-    for name, child in list(module.named_children()):
+def _towers(model: Any) -> list[str]:
+    if is_unwrapped(model.config):
+        # Llama 3.2 Vision skips these on text.
+        return [f"model.layers.{at}" for at in model.config.cross_attention_layers if at < len(model.model.layers)]
+    text = {model.get_decoder(), model.get_output_embeddings()}
+    return _INNER_TOWERS.get(model.config.model_type) or list(_all_but(model, text))
+
+
+def _all_but(module: torch.nn.Module, kept: set[Any], path: str = "") -> Iterator[str]:
+    yield from (path + name for name, _ in module.named_parameters(recurse=False))
+    for name, child in module.named_children():
         if kept.isdisjoint(child.modules()):
-            setattr(module, name, None)
-            yield path + name
+            # One with no weights costs nothing, and may be part of the head.
+            yield from [path + name] if child.state_dict() else ()
         elif child not in kept:
-            yield from _drop_all_but(child, kept, f"{path}{name}.")
+            yield from _all_but(child, kept, f"{path}{name}.")

@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from genbench.engines.llama import why_not_llama_like
 from genbench.models import wrappers
 from genbench.models.loader import draw
 from support.adapters import save_adapter
@@ -129,11 +128,13 @@ def test_the_tensors_say_whether_the_head_is_tied_where_the_two_configs_differ(t
     assert_same_logits(loaded(tmp_path).module, wrapper)
 
 
-def test_qwens_flat_config_is_read(tmp_path):
-    wrapper = save_wrapper(tmp_path, "qwen2_vl", is_tied=True, is_old=True)
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_qwens_flat_config_is_read(tmp_path, family):
+    wrapper = save_wrapper(tmp_path, family, is_tied=True, is_old=True)
     flat = TEXT | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}, "rope_theta": 1e6}
-    flat |= {"model_type": "qwen2_vl", "vision_config": QWEN_TOWER, "tie_word_embeddings": True}
+    flat |= {"model_type": family, "vision_config": QWEN_TOWER, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(flat))
+    assert inspected(tmp_path).model.architecture == "Qwen2ForCausalLM"
     assert_same_logits(loaded(tmp_path).module, wrapper)
 
 
