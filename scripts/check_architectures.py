@@ -229,6 +229,7 @@ def main() -> int:
     parser.add_argument("--write-page", action="store_true", help="write docs/families.md from the results")
     arguments = parser.parse_args()
     flags = {name: getattr(arguments, name) for name in ("engine", "quantize", "batch_size", "random_weights")}
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
     known, results = CAUSAL | WRAPPERS, read_results(arguments.results)
     if unknown := set(arguments.names).difference(known):
         parser.error(f"transformers has no causal or multimodal architecture named {min(unknown)}")

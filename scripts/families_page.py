@@ -23,8 +23,8 @@ Find the `model_type` of your model's `config.json` in this table of the causal 
 transformers {version}. Only the `cpu` column was run, on a tiny checkpoint of each in float32. The other two follow
 from genbench's rules for those targets.
 
-- *tuned*: genbench's own [decode step](engines.md#engines), or on Neuron the vendor's own model. Unusual sizes or
-  settings can still rule it out, and the report then says why.
+- *tuned*: genbench's own [decode step](engines.md#engines), or on Neuron the vendor's own model. Some sizes and
+  settings rule it out, as experts or Mamba layers do in `granitemoehybrid`, and the report then says why.
 - *general*: transformers' own model, on the first engine that takes it.
 - *unsupported*: refused, with the reason.
 
@@ -44,7 +44,7 @@ scripts/check_architectures.py --results results/architectures.jsonl --write-pag
 
 
 def is_tuned(name: str) -> bool:
-    if name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    if not CAUSAL.get(name, "").endswith("ForCausalLM"):
         config = transformers.AutoConfig.for_model(name)
         name = wrappers.unwrap(config, {}, []).model_type if wrappers.is_wrapper(config) else name
     return CAUSAL.get(name, "").removesuffix("ForCausalLM") in FAMILIES

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from genbench.engines.families import why_not_fused
 from genbench.models import wrappers
 from genbench.models.loader import draw
 from support.adapters import save_adapter
@@ -117,7 +118,7 @@ def test_it_trains_and_the_fused_step_takes_it(tmp_path):
     wrapper = save_wrapper(tmp_path, "qwen3_vl")
     (case,) = run_cases(workload="train", model=tmp_path, engine="eager", batch_size=1, block_size=16)
     assert (case.status, case.model.parameters) == ("ok", text_parameters(wrapper))
-    assert why_not_llama_like(loaded(tmp_path).module) is None
+    assert why_not_fused(loaded(tmp_path).module) is None
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
