@@ -123,8 +123,10 @@ class InductorBackend:
     def _choose_experts(self, rows: int) -> str | None:
         """For plain experts. Returns what the step will run them by, if that is not what the prefill does."""
         module, target = self._model.module, self._model.target
+        # Inductor's loop for a CPU would stride through transposed experts, more slowly than the library.
+        sums_faster = self._multiply_and_sum and not any(map(experts.is_transposed, module.modules()))
         # Without a kernel for it, torch's grouped product waits for the host, which a CUDA graph cannot.
-        gathers = self._multiply_and_sum or target.replays_graphs
+        gathers = sums_faster or target.replays_graphs
         has_kernel = module.device.type == "cuda" and torch.cuda.get_device_capability(module.device)[0] in (9, 10)
         keeps_transformers = has_kernel and module.dtype == torch.bfloat16 and rows > 1
         if not experts.compile_plain(module, gathers=gathers, keeps_transformers=keeps_transformers):

@@ -145,7 +145,7 @@ def test_a_mixtures_step_is_one_graph(mixture, monkeypatch, traced_only, family,
     if kind == "none":
         assert cases[0].observed["experts_kernel"].startswith("transformers'")
         gathers = ["multiply-and-sum" in case.observed["decode_experts_kernel"] for case in cases[2:]]
-        assert gathers == [True, on_gpu]
+        assert gathers == [on_gpu] * 2
 
 
 @needs_packed
