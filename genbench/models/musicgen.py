@@ -4,8 +4,10 @@ The dtype and the quantization are the decoder's. The other two stay in float32:
 too coarse for 16-bit audio.
 """
 
+import json
 import math
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,14 +73,14 @@ def inspect_musicgen(ref: ModelRef, seed: int) -> ModelInfo:
 
 
 def sound_of(source: ModelSource) -> Sound:
-    config = _config(source)
+    config = _parsed(json.dumps(source.config))
     codec, decoder = config.audio_encoder, config.decoder
     frame_rate = codec.sampling_rate / math.prod(codec.upsampling_ratios)
     return Sound(frame_rate, decoder.num_codebooks, decoder.audio_channels, codec.sampling_rate)
 
 
 def text_vocabulary(source: ModelSource) -> int:
-    return int(_config(source).text_encoder.vocab_size)
+    return int(_parsed(json.dumps(source.config)).text_encoder.vocab_size)
 
 
 def import_model_code(case_config: CaseConfig, target: Target) -> None:
@@ -174,6 +176,12 @@ def _config(source: ModelSource) -> Any:
     for part in (config, config.text_encoder, config.decoder, config.audio_encoder):
         part.dtype = None
     return config
+
+
+@cache
+def _parsed(config_json: str) -> Any:
+    """Only to be read. Every case of a plan asks, and transformers is slow to build it."""
+    return transformers.MusicgenConfig.from_dict(json.loads(config_json))
 
 
 def _skeleton(source: ModelSource) -> Any:

@@ -213,10 +213,10 @@ class MusicWorkload(Workload[MusicRequest, MusicWork]):
         benchmark.run(lambda: None)
         assert benchmark.clips and work.sample_rate
         sound = benchmark.clips.waveforms[0].T
-        request = case_config.request_as(MusicRequest)
+        prompt = case_config.request.own_prompt
         variant = " ".join(each for each in (case_config.dtype, case_config.quantization) if each != "none")
         note = (
-            f"It is {work.audio_s:g} s from the prompt {request.prompt_name if request.prompt else DEFAULT_PROMPT!r}, "
+            f"It is {work.audio_s:g} s from {f'the prompt {prompt.name!r}' if prompt else 'the built-in prompt'}, "
             f"at guidance scale {work.guidance_scale:g}, made again by eager in {variant}."
         )
         if case_config.model.facts.random_weights:
