@@ -272,7 +272,8 @@ def _attend(
 
 
 def _by_head(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(-1, (like.shape[1], -1)).transpose(1, 2)
+    by_head: torch.Tensor = x.unflatten(-1, (like.shape[1], -1)).transpose(1, 2)
+    return by_head
 
 
 def _span(length: int) -> torch.Tensor:
