@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from genbench.engines.families import why_not_fused
 from genbench.models import wrappers
 from genbench.models.loader import draw
+from genbench.models.quantization import import_bitsandbytes
 from support.adapters import save_adapter
 from support.models import inspected, loaded
 from support.running import case_config, check_here, run_cases
@@ -173,3 +174,17 @@ def test_a_quantization_config_moves_to_the_text_model_with_its_layers_renamed()
     }
     wrapper = AutoConfig.for_model("llava", quantization_config={"llm_int8_skip_modules": list(ignored)})
     assert wrappers.unwrap(wrapper, {}, []).quantization_config == {"llm_int8_skip_modules": list(ignored.values())}
+
+
+def test_a_bitsandbytes_checkpoint_keeps_its_plain_layers_plain(tmp_path):
+    save_wrapper(tmp_path / "plain", "llava")
+    skipped = ["lm_head", "model.vision_tower", "model.language_model.layers.1.mlp"]
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
+    import_bitsandbytes()
+    wrapper = AutoModelForImageTextToText.from_pretrained(tmp_path / "plain", quantization_config=settings)
+    wrapper.save_pretrained(tmp_path / "nf4")
+    make_tokenizer().save_pretrained(tmp_path / "nf4")
+    model = loaded(tmp_path / "nf4", "bnb-nf4")
+    assert (model.observed["layers_quantized"], model.warnings) == (11, [])
+    # Or bitsandbytes may choose another kernel for the wrapper.
+    assert_same_logits(model.module, wrapper.requires_grad_(False))
