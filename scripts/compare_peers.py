@@ -3,7 +3,7 @@
 
 The tools stay loaded and take turns, so that a host's drift hits them alike. Run nothing else meanwhile. The first run
 installs the peers, builds llama.cpp, converts the models and picks each peer's settings by a trial, all into
-genbench's cache. With the default models that takes 40 GB.
+genbench's cache. With the default models that takes 45 GB.
 
 Work is prefill-TOKENS, decode-ROWS or depth-TOKENS. Given both --work and --formats, every pair of them runs.
 Otherwise batches run in int8 and int4, and the depth in int8. By default the 135M model only decodes one row.
@@ -37,7 +37,7 @@ _DECODING_PROMPT = 16
 # A turn's steps multiply by about this many weights, so that a small model's turn is not over in an instant.
 _WEIGHTS_A_TURN = 1e10
 # For the forecast: the share of a ceiling that the tools reach on average, and a start and load beside the weights'.
-_USUAL_SHARE = {BANDWIDTH: 0.7, "float32": 0.7, "bfloat16": 0.55, "int8": 0.35}
+_USUAL_SHARE = {BANDWIDTH: 0.7, "float32": 0.6, "bfloat16": 0.45, "int8": 0.25}
 _START_S, _LOADED_BYTES_PER_S = 4, 5e8
 
 

@@ -26,7 +26,7 @@ class Work(NamedTuple):
     steps: int
 
     def new_tokens(self, turns: int) -> int:
-        """Each turn, and the warm-up, has an untimed step too. `compiled` takes no case without a step."""
+        """Each turn, and the warm-up, has an untimed step too. Without a step, genbench counts no bytes."""
         return 1 + (1 + turns) * (1 + self.steps) if self.steps else 2
 
 
