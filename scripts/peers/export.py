@@ -5,18 +5,14 @@ The quantizations are the nearest to genbench's: int8 has a scale for each outpu
 int8 head. Where a peer has both, it gets the symmetric form, which is the cheaper.
 """
 
+import json
 import math
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-_ONNX_OPTIONS = {
-    "float32": ("fp32",),
-    # Accuracy level 4 rounds the inputs to int8, as genbench does. Its longest block is also its fastest.
-    "int8": ("int8", "accuracy_level=4", "block_size=256"),
-    "int4": ("int4", "accuracy_level=4", "block_size=32", "matmul_mixed_precision=last_matmul:int8"),
-}
+_MOST_PADDING = 0.1
 
 
 def openvino(checkpoint: Path, kind: str, draft: Path) -> int:
@@ -61,10 +57,20 @@ def onnxruntime(checkpoint: Path, kind: str, draft: Path) -> int:
     import onnx_ir
     from onnxruntime_genai.models import builder
 
-    precision, *options = _ONNX_OPTIONS[kind]
-    arguments = None, str(checkpoint), str(draft), precision, "cpu", str(draft / "scratch")
     # Unpruned, a prefill would compute the logits of every position.
-    options += ["prune_lm_head=true", "hf_token=false"]
+    options = ["prune_lm_head=true", "hf_token=false"]
+    if kind != "float32":
+        # Level 4 rounds the inputs to int8, as genbench does. A table shared with an int8 head would not load.
+        options += ["accuracy_level=4", "shared_embeddings=false"]
+    if kind == "int4":
+        options += ["block_size=32", "matmul_mixed_precision=last_matmul:int8"]
+    elif kind == "int8":
+        # Longer blocks are faster, but it pads each row to whole ones.
+        width = json.loads((checkpoint / "config.json").read_text())["hidden_size"]
+        block = next((size for size in (256, 128, 64) if -width % size < _MOST_PADDING * width), 32)
+        options += [f"block_size={block}"]
+    precision = "fp32" if kind == "float32" else kind
+    arguments = None, str(checkpoint), str(draft), precision, "cpu", str(draft / "scratch")
     builder.create_model(*arguments, **builder.parse_extra_options(*arguments, options))
     products = (node for node in onnx_ir.load(draft / "model.onnx").graph if node.op_type.startswith("MatMul"))
     weights = (each for node in products for each in node.inputs[1:] if each)
