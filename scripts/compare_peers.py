@@ -34,6 +34,8 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = ["shape:llama-3.2-1b", "HuggingFaceTB/SmolLM2-360M-Instruct", SMALL_MODEL]
 WORK = ["prefill-128", "prefill-2048", "decode-1", "decode-8", "decode-32", "depth-8192"]
 _DECODING_PROMPT = 16
+# Thread pools spin for a moment after their work.
+_SETTLE_S = 0.1
 # A turn's steps multiply by about this many weights, so that a small model's turn is not over in an instant.
 _WEIGHTS_A_TURN = 1e10
 # For the forecast: the share of a ceiling that the tools reach on average, and a start and load beside the weights'.
@@ -199,6 +201,7 @@ class Comparison:
         for turn in range(self._flags.rounds):
             row.rounds.append(seconds := {})
             for tool in tools[:: -1 if turn % 2 else 1]:
+                time.sleep(_SETTLE_S)
                 seconds[tool.name] = tool.turn()
                 self._samples.save(self._flags.output)
         row.outcomes |= {tool.name: tool.finish() for tool in tools}

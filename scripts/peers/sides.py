@@ -225,7 +225,8 @@ class LlamaCpp(Side):
         else:
             prompt = job.prompt_tokens
             sizes = f"-ntg 0 -npp {min(prompt, self.settings['-ub'])}{f',{prompt}' * 100}"
-        flags = f"{sizes} -npl {job.rows} -c {job.rows * (prompt + job.steps + 1)} --output-format jsonl"
+        # Its own warm-up needs a context of some size, which it pads to this anyway.
+        flags = f"{sizes} -npl {job.rows} -c {job.rows * max(256, prompt + job.steps + 1)} --output-format jsonl"
         with subprocess.Popen(self._command("llama-batched-bench", flags), stdout=subprocess.PIPE, text=True) as bench:
             # With no steps it prints a rate of nan, which is not JSON.
             results = (json.loads(re.sub("-?nan", "null", line)) for line in bench.stdout if line.startswith("{"))

@@ -109,8 +109,8 @@ def _share(row: Row, samples: Samples) -> str:
 
 
 def _other_tokens(row: Row) -> str | None:
-    """Shows a faulty conversion. Later tokens, and those of rounded weights, may differ by rounding alone."""
+    """Later tokens, and those of rounded weights, may differ by rounding alone."""
     first = {tool: outcome["tokens"][0] for tool, outcome in row.outcomes.items() if "tokens" in outcome}
     if row.format != "float32" or len(set(first.values())) < 2:
         return None
-    return f"The first tokens differ for {row.model}, {row.title}, in float32: {first}."
+    return f"The first tokens differ for {row.model}, {row.title}, in float32: {first}. That may be a near tie."

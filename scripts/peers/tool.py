@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,9 +12,6 @@ from typing import Any, NamedTuple, Self
 from genbench.runner.process import base_environment, measuring_environment
 from peers import install
 from peers.models import Model
-
-# Thread pools spin for a moment after their work.
-_SETTLE_S = 0.05
 
 
 class Work(NamedTuple):
@@ -72,7 +68,6 @@ class Tool:
 
     def turn(self) -> float:
         """The seconds of a prefill, or of one step."""
-        time.sleep(_SETTLE_S)
         return self._ask(None)
 
     def finish(self) -> dict[str, Any]:
