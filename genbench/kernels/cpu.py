@@ -112,6 +112,13 @@ def linear_library(instructions: str, dtype: torch.dtype) -> Library:
     library.functions.scratch_bytes.argtypes = (c_int64, c_int64, c_int)
     library.functions.scratch_bytes.restype = c_int64
     library.functions.linear.argtypes = (POINTER(Matrix), c_int, c_void_p, c_int64, c_void_p, c_void_p, c_int)
+    library.functions.grouped_linear.argtypes = (
+        POINTER(Matrix),
+        c_int64,
+        c_void_p,
+        *library.functions.linear.argtypes[1:],
+    )
+    library.functions.grouped_linear.restype = ctypes.c_bool
     return library
 
 
@@ -138,6 +145,35 @@ def integer_linear(
 
 integer_linear_operator = torch.library.custom_op("genbench::integer_linear", integer_linear, mutates_args=())
 integer_linear_operator.register_fake(lambda x, packed, scales, bias, outputs, *_: x.new_empty(*x.shape[:-1], outputs))
+
+
+def grouped_integer_linear(
+    x: torch.Tensor,
+    experts: torch.Tensor,
+    packed: torch.Tensor,
+    scales: torch.Tensor | None,
+    outputs: int,
+    bits: int,
+    instructions: str,
+) -> torch.Tensor:
+    """The same for a stack of matrices, of which each row takes its own expert's."""
+    x, experts, functions = x.contiguous(), experts.long().contiguous(), linear_library(instructions, x.dtype).functions
+    (rows, inputs), threads = x.shape, torch.get_num_threads()
+    out = x.new_empty(rows, outputs)
+    scratch = torch.empty(functions.scratch_bytes(rows, inputs, threads), dtype=torch.uint8)
+    stack = (Matrix(address(packed), address(scales), None, outputs, inputs), len(packed), experts.data_ptr())
+    with as_operator("grouped_integer_linear"):
+        if not functions.grouped_linear(*stack, bits, x.data_ptr(), rows, out.data_ptr(), scratch.data_ptr(), threads):
+            raise IndexError(f"a token was routed to none of the {len(packed)} experts")
+    return out
+
+
+grouped_integer_linear_operator = torch.library.custom_op(
+    "genbench::grouped_integer_linear", grouped_integer_linear, mutates_args=()
+)
+grouped_integer_linear_operator.register_fake(
+    lambda x, experts, packed, scales, outputs, *_: x.new_empty(len(x), outputs)
+)
 
 
 def gather_weights(model: nn.Module, instructions: InstructionSet, release_freed_memory: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch.nn.functional import linear
 
-from genbench.kernels.cpu import integer_linear
+from genbench.kernels.cpu import grouped_integer_linear, grouped_integer_linear_operator
 from genbench.models.integer import DynamicLinear, IntegerLinear, restore, times_codes
 
 
@@ -26,9 +26,12 @@ class GroupedLinear(IntegerLinear):
                 stack[expert] = part
 
     def forward(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        # The kernel would read past the weights.
+        if rows.shape != (len(experts), self.in_features):
+            raise ValueError(f"{len(experts)} rows of {self.in_features} inputs were due, not {tuple(rows.shape)}")
         compiling = torch.compiler.is_compiling()
         if self.instructions:
-            product = _integer_operator if compiling else _integer_product
+            product = grouped_integer_linear_operator if compiling else grouped_integer_linear
             out: torch.Tensor = product(
                 rows, experts, self.codes, self.scales, self.out_features, self.bits, self.instructions
             )
@@ -64,23 +67,5 @@ def _plain_product(rows: torch.Tensor, experts: torch.Tensor, weight: torch.Tens
     return _by_expert(rows, experts, lambda its_rows, expert: linear(its_rows, weight[expert]))
 
 
-def _integer_product(
-    rows: torch.Tensor,
-    experts: torch.Tensor,
-    codes: torch.Tensor,
-    scales: torch.Tensor | None,
-    outputs: int,
-    bits: int,
-    instructions: str,
-) -> torch.Tensor:
-    def multiply(its_rows: torch.Tensor, expert: int) -> torch.Tensor:
-        its_scales = None if scales is None else scales[expert]
-        return integer_linear(its_rows, codes[expert], its_scales, None, outputs, bits, instructions)
-
-    return _by_expert(rows, experts, multiply)
-
-
 _plain_operator = torch.library.custom_op("genbench::grouped_linear", _plain_product, mutates_args=())
 _plain_operator.register_fake(lambda rows, experts, weight: rows.new_empty(len(rows), weight.shape[1]))
-_integer_operator = torch.library.custom_op("genbench::grouped_integer_linear", _integer_product, mutates_args=())
-_integer_operator.register_fake(lambda rows, experts, codes, scales, outputs, *_: rows.new_empty(len(rows), outputs))

@@ -97,6 +97,14 @@ def test_each_row_gets_its_own_experts_product_and_no_other_expert_is_read(schem
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@needs_kernels
+@pytest.mark.parametrize("expert", [-1, 2])
+def test_the_kernel_refuses_an_expert_that_is_not_there(expert):
+    layers = (integer_layer(matrix, None, 8, torch.float32, CpuTarget()) for matrix in torch.ones(2, 32, 32))
+    with pytest.raises(IndexError, match="none of the 2 experts"):
+        GroupedLinear(layers, 2)(torch.ones(1, 32), torch.tensor([expert]))
+
+
 @pytest.mark.parametrize("width", [64, 320], ids=["initialized", "drawn"])
 def test_random_experts_equal_those_of_a_checkpoint_and_of_the_reference(tmp_path, monkeypatch, width):
     use_instructions(monkeypatch, None)
