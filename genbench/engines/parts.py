@@ -180,7 +180,8 @@ def activation_bytes_per_token(model: Any, prompt_tokens: int, *, all_logits: bo
         for module in model.modules()
         if module is not head
     ]
-    widest = max(*widths, getattr(config, "intermediate_size", None) or 0)
+    inner = getattr(config, "intermediate_size", None) or 0
+    widest = max(*widths, *(inner if isinstance(inner, list) else [inner]))
     values = 4 * widest + 8 * model.get_input_embeddings().weight.shape[-1]
     # Plain attention holds its scores for every head; a fused one holds at most a mask.
     score_copies = 3 * config.num_attention_heads if config._attn_implementation == "eager" else 2
