@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--matmuls-only", action="store_true")
     asked = parser.parse_args()
     if CpuTarget().kernel_instructions() is None:
-        sys.exit("genbench has no kernels for this CPU. They need AVX2.")
+        sys.exit("genbench has no kernels for this CPU. They need AVX2, or NEON's dot product.")
     time_in_turns("One row by 134 M weights", matmuls(1), asked.rounds)
     time_in_turns("128 rows by 8.4 M weights", matmuls(128), asked.rounds)
     if not asked.matmuls_only:

@@ -4,34 +4,22 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from genbench.core.errors import Unsupported
 from genbench.kernels import cpu
-from genbench.models.integer import DynamicLinear, WeightOnlyLinear, round_to_int4, round_to_int8
+from genbench.models.integer import DynamicLinear, WeightOnlyLinear
 from genbench.targets import host
-from genbench.targets.host import AVX2, BF16, VNNI, best_instruction_set
-from support.kernels import BOTH_WIDTHS, needs_kernels, threads
+from genbench.targets.cpu.target import CpuTarget
+from genbench.targets.host import AVX2, BF16, I8MM, NEON, VNNI, best_instruction_set
+from support.kernels import BOTH_WIDTHS, needs_kernels, restored, rounded_in_groups, threads
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def restored(weight, bits):
-    """What the codes stand for."""
-    if bits == 8:
-        codes, scales = round_to_int8(weight)
-        return codes * scales.double()[:, None]
-    codes, scales = round_to_int4(weight)
-    values = torch.cat([codes % 16, codes // 16], -1) * scales.double()[..., :1] + scales.double()[..., 1:]
-    return values.flatten(1)[:, : weight.shape[1]]
-
-
-def rounded_in_groups(x):
-    groups = pad(x.float(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
-    largest = groups.abs().amax(-1, keepdim=True)
-    # Not `127 / largest`, which torch computes as a reciprocal, with other ties.
-    codes = (groups * torch.tensor(127.0).div(largest)).round()
-    return (codes.double() * largest / 127).flatten(-2)[..., : x.shape[-1]]
+# The features in /proc/cpuinfo.
+GRAVITON1 = "fp asimd evtstrm aes pmull sha1 sha2 crc32 cpuid"
+GRAVITON2 = f"{GRAVITON1} atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp ssbs"
+GRAVITON3 = f"{GRAVITON2} jscvt fcma sha3 sha512 sve asimdfhm dit uscat ilrcpc flagm svei8mm svebf16 i8mm bf16 dgh rng"
+GRAVITON4 = f"{GRAVITON3} sb sve2 sveaes svepmull svebitperm svesha3 flagm2 frint"
 
 
 def own_layer(weight, bits, instruction_set, bias=None, dtype=torch.float32):
@@ -115,11 +103,24 @@ def test_a_tied_table_is_read_back_from_the_tiles(instruction_set):
         ("AVX512", VNNI.features[:-1], AVX2),
         ("AVX2", BF16.features, AVX2),
         ("DEFAULT", BF16.features, None),
-        ("SVE256", ["bf16"], None),
+        ("DEFAULT", GRAVITON1.split(), None),
+        ("DEFAULT", GRAVITON2.split(), NEON),
+        ("SVE256", GRAVITON3.split(), I8MM),
+        ("SVE128", GRAVITON4.split(), I8MM),
+        ("DEFAULT", GRAVITON4.split(), I8MM),
     ],
 )
 def test_no_instruction_is_used_that_the_cpu_or_torch_rules_out(capability, features, expected):
     assert best_instruction_set(capability, features) == expected
+
+
+def test_the_kernels_can_be_turned_off_on_arm_too(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setattr(host, "cpu_features", GRAVITON2.split)
+    monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
+    assert CpuTarget().kernel_instructions() == NEON
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    assert CpuTarget().kernel_instructions() is None
 
 
 @needs_kernels
@@ -127,7 +128,7 @@ class TestBuilding:
     @pytest.fixture
     def build(self, tmp_path, monkeypatch):
         monkeypatch.setenv("GENBENCH_CACHE", str(tmp_path / "cache"))
-        return lambda dtype=torch.float32: cpu.build.__wrapped__("linear.cpp", host.AVX2, dtype)
+        return lambda dtype=torch.float32: cpu.build.__wrapped__("linear.cpp", CpuTarget().kernel_instructions(), dtype)
 
     def broken_compiler(self, tmp_path, monkeypatch, complaint):
         script = tmp_path / "c++"

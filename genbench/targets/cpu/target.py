@@ -1,6 +1,7 @@
 """The host's CPU as the device under test."""
 
 import ctypes
+import os
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -139,6 +140,9 @@ class CpuTarget(Target):
         return dtype in (torch.float32, torch.bfloat16) and rows == 1
 
     def kernel_instructions(self) -> InstructionSet | None:
+        # On Arm, torch's lowest level is also that of any CPU without SVE, so only the variable shows the wish.
+        if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
+            return None
         return host.best_instruction_set(torch.backends.cpu.get_cpu_capability(), host.cpu_features())
 
     def make_resident(self, tensors: list[torch.Tensor]) -> None:

@@ -264,7 +264,7 @@ def _convolve(layer: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 class CppKernel:
-    """`activate`, written by hand for x86."""
+    """`activate`, written in C++ for x86 and Arm."""
 
     def __init__(self, instructions: InstructionSet, dtype: torch.dtype) -> None:
         self.name, self._dtype = f"genbench's, for {instructions.name}", dtype
