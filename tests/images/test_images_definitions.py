@@ -98,6 +98,17 @@ def test_the_build_script_gives_a_serving_image_its_target_and_its_name(target):
     assert "BASE" not in line
 
 
+def test_the_build_script_names_a_platform_and_takes_no_base_of_another():
+    def build(engine):
+        environment = {"PATH": os.environ["PATH"], "BUILD_PLATFORM": "linux/arm64"}
+        command = [CHECKOUT / "scripts/build-image", engine, "cpu"]
+        return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+    assert build("echo").stdout.endswith(" --platform=linux/arm64 .\n")
+    refused = build("/absent/local-engine")
+    assert refused.returncode == 2 and "set BASE too" in refused.stderr
+
+
 @pytest.fixture
 def stack():
     spec = importlib.util.spec_from_file_location("neuron_stack", CHECKOUT / "docker/neuron_stack.py")
