@@ -32,7 +32,7 @@ from genbench.targets.base import Target
 
 # transformers' default: activations above it are multiplied in full precision.
 _INT8_OUTLIER_THRESHOLD = 6.0
-# bitsandbytes' AVX-512 kernel fails on a layer whose outputs are no multiple of this.
+# bitsandbytes' AVX-512 kernel fails on a layer whose outputs are no multiple of this, or its inputs of a block.
 _PACKED_OUTPUTS = 32
 # The values that share a scale.
 GGUF_BLOCK = 32
@@ -199,7 +199,7 @@ class BnbQuantizer(Quantizer):
         for layer in bnb_layers(model).values():
             if self._is_int8:
                 layer.forward = partial(_by_rows, layer.forward)
-            elif layer.out_features % _PACKED_OUTPUTS:
+            elif layer.out_features % _PACKED_OUTPUTS or layer.in_features % layer.weight.blocksize:
                 layer.support_avx512bf16_for_cpu = False
         # It does so on some CPUs.
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.target.device))

@@ -74,6 +74,12 @@ def test_auto_runs_a_quantized_model_and_names_the_engine(llama, kind):
     assert (auto.variant.engine == "compiled") == ("compiled_phases" in auto.observed) == (not auto.fallbacks)
 
 
+def test_four_bits_run_on_inputs_that_are_no_whole_blocks(tmp_path):
+    folder, ids = save_checkpoint(tmp_path, "llama", intermediate_size=96), torch.arange(2, 10)[None]
+    plain, quantized = (loaded(folder, kind).module(ids).logits for kind in ("none", "bnb-nf4"))
+    assert torch.cosine_similarity(plain.flatten(), quantized.flatten(), 0) > 0.7
+
+
 def test_a_quantized_checkpoint_gives_the_label(stored):
     kind, folder = stored
     unasked, asked = (run_cases(model=folder, engine="eager", quantize=flag)[0] for flag in (None, kind))
