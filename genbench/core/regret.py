@@ -157,6 +157,9 @@ def caveats(case: Case) -> list[str]:
         faults = " or ".join(_FAULTS[each] for each in quality.blind_to)
         weights = "random weights" if case.model.random_weights else "weights"
         found.append(f"on these {weights}, the output check would not show {faults}")
+    # Only the measured limit of random weights is usual above that.
+    if quality.worst_window_nats > _LIMIT_NATS and quality.engine_regret_nats and not case.model.random_weights:
+        found.append(f"rounding alone changes its tokens so much that the limit rose to {quality.limit_nats:g} nats")
     if quality.unscored_rows:
         found.append(f"the output check had no time for {plural(quality.unscored_rows, 'row')}")
     if quality.engine_regret_nats is None and case.variant.quantization in _FOUR_BITS:

@@ -154,7 +154,8 @@ class _Scorer:
 
     def rerouting(self, row: Row, variant: Variant) -> Rerouting | None:
         """Near a tie, rounding sends a token to another expert, which moves its logits far more than rounding does."""
-        if not self._experts:
+        # Plain float32 rounds nothing.
+        if not self._experts or (variant.dtype == "float32" and not variant.is_quantized):
             return None
         prompt, inputs, _ = self._tensors([row])
         right, generator = self._logits(prompt, inputs), torch.Generator().manual_seed(0)

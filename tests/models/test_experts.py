@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from genbench.core.regret import caveats
 from genbench.models import experts
 from genbench.models.grouped import GroupedLinear
 from genbench.models.integer import IntegerLinear, integer_layer
@@ -191,9 +192,17 @@ def test_rerouting_by_rounding_passes_the_check_and_the_wrong_expert_fails_it(tm
     flags = {"model": folder, "engine": "eager", "quantize": "int8", "new_tokens": 32, "batch_size": 32}
     (honest,) = check_here(run_cases(**flags), folder)
     assert honest.quality.verdict == "pass" and honest.quality.worst_window_nats > 0.2, honest.quality.reason
+    assert any("the limit rose to" in each for each in caveats(honest))
     _shift_down_projections(monkeypatch)
     (broken,) = check_here(run_cases(**flags), folder)
     assert broken.quality.verdict == "fail"
+
+
+def test_a_mixture_in_plain_float32_gets_no_allowance_for_rounding(tmp_path, monkeypatch):
+    folder = save_checkpoint(tmp_path, "llama4_text", **_BODY | FAMILIES["llama4_text"] | {"initializer_range": 0.5})
+    _shift_down_projections(monkeypatch)
+    (case,) = check_here(run_cases(model=folder, engine="eager", dtype="float32", new_tokens=32), folder)
+    assert (case.quality.verdict, case.quality.limit_nats) == ("fail", 0.2)
 
 
 def test_random_experts_that_change_too_little_make_the_pass_weak(tmp_path):
