@@ -152,7 +152,7 @@ def _count(ref: ModelRef, config: dict[str, Any]) -> Model:
     held, form = stored_format.settings_of(config) or {}, stored_format.read(config)
     stored = form.label if form else _bnb_format(held) if isinstance(held, dict) else None
     unknown = "genbench does not count those settings" if held and not stored else None
-    if obstacle := _why_uncounted(form, held) if form else unknown:
+    if obstacle := _why_uncounted(form) if form else unknown:
         method = held.get("quant_method") if isinstance(held, dict) else None
         raise ModelUnavailable(
             f"cannot count {ref.name}: its weights are stored as {method or 'an unnamed format'!s:.40}, and "
@@ -163,10 +163,10 @@ def _count(ref: ModelRef, config: dict[str, Any]) -> Model:
     return Model(ref, architecture, stored, is_double, not (ref.random_weights or is_alone), form)
 
 
-def _why_uncounted(form: stored_format.StoredFormat, held: dict[str, Any]) -> str | None:
+def _why_uncounted(form: stored_format.StoredFormat) -> str | None:
     if form.problem or form.bytes_per_weight is None:
         return form.problem or "its layers differ in their bits"
-    return "its head is quantized too" if held.get("lm_head") else None
+    return "its head or its embeddings are quantized too" if form.takes_tables else None
 
 
 def _bnb_format(held: dict[str, Any]) -> str | None:

@@ -29,6 +29,8 @@ class StoredFormat(NamedTuple):
     lowers_zeros: bool = False
     # Activation order: the inputs that share a scale are scattered, and differently in each matrix.
     scatters_groups: bool = False
+    # Whether it names the head or the table of embeddings, which most leave plain.
+    takes_tables: bool = False
     # Why genbench's engines cannot read it.
     problem: str | None = None
 
@@ -47,7 +49,11 @@ class StoredFormat(NamedTuple):
 def settings_of(config: dict[str, Any]) -> Any:
     """The `quantization_config`, which a multimodal model may keep with its text model's."""
     text = config.get("text_config")
-    return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
+    inner = text.get("quantization_config") if isinstance(text, dict) else None
+    # llm-compressor's earlier key. vLLM reads it, and transformers would take the codes for plain weights.
+    early = config.get("compression_config")
+    is_quantized = isinstance(early, dict) and early.get("config_groups")
+    return config.get("quantization_config") or inner or (early if is_quantized else None)
 
 
 def read(config: dict[str, Any]) -> StoredFormat | None:
@@ -82,6 +88,7 @@ class _Integers(BaseModel):
     sym: bool = True
     desc_act: bool = False
     static_groups: bool = False
+    lm_head: bool = False
     # By a pattern of names: other settings for those layers, or none for layers that stay plain.
     dynamic: dict[str, dict[str, Any]] = {}
 
@@ -115,7 +122,7 @@ def _gptq(settings: dict[str, Any]) -> StoredFormat:
     widths = [parsed.bits, *(each.get("bits", parsed.bits) for each in parsed.dynamic.values())]
     if any(each not in (2, 4, 8) for each in widths) or settings.get("pack_dtype", "int32") != "int32":
         return found._replace(problem="only GPTQ in 2, 4 or 8 bits, packed into int32, is read")
-    return found._replace(lowers_zeros=version == "gptq", scatters_groups=is_scattered)
+    return found._replace(lowers_zeros=version == "gptq", scatters_groups=is_scattered, takes_tables=parsed.lm_head)
 
 
 class _Fp8(BaseModel):
@@ -160,6 +167,7 @@ class _Rounding(BaseModel):
 
 
 class _Group(BaseModel):
+    targets: list[str] = []
     weights: _Rounding | None = None
     input_activations: _Rounding | None = None
 
@@ -192,7 +200,10 @@ def _compressed(settings: dict[str, Any]) -> StoredFormat:
     size, layout = (each.pop() if len(each) == 1 else None for each in (sizes, layouts))
     spans = tuple(span for each in schemes for span in each.spans)
     is_scattered = any(each.scatters_groups for each in schemes)
-    return StoredFormat("compressed-tensors", label, size, layout, spans, scatters_groups=is_scattered, problem=problem)
+    targets = " ".join(target for each in parsed.config_groups.values() if each.weights for target in each.targets)
+    takes_tables = any(word in targets.lower() for word in ("lm_head", "embed"))
+    found = StoredFormat("compressed-tensors", label, size, layout, spans, problem=problem)
+    return found._replace(scatters_groups=is_scattered, takes_tables=takes_tables)
 
 
 def _scheme(weights: _Rounding, inputs: _Rounding | None) -> StoredFormat:

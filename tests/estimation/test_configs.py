@@ -152,6 +152,11 @@ def test_a_checkpoint_may_ask_for_a_quantized_cache(tmp_path):
         {"quant_method": "hqq"},
         {"quant_method": "gptq", "bits": "four"},
         {"quant_method": "gptq", "lm_head": True},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "int-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear", "re:.*lm_head"], "weights": {"num_bits": 8}}},
+        },
         {"quant_method": "gptq", "dynamic": {"mlp": {"bits": 8}}},
         NF4 | {"llm_int8_skip_modules": ["mlp"]},
     ],

@@ -51,6 +51,7 @@ def test_each_scheme_has_its_own_label_size_and_layout(label):
     assert (found.label, found.problem, found.held_as(True, False), is_label(label)) == (label, None, held, True)
     assert (found.bytes_per_weight and 8 * found.bytes_per_weight) == pytest.approx(bits, abs=0.003)
     assert read({"text_config": {"quantization_config": settings}}) == found
+    assert not found.takes_tables
     assert found.held_as(False, False) == held.replace("fp8", "none")
     assert found.held_as(True, True) == ("none" if held == "fp8" or "actorder" in label else held)
 
