@@ -35,6 +35,7 @@ _HANDICAPS = {
     WarningCode.THROTTLED: "was throttled",
     WarningCode.SHARED_DEVICE: "shared its device with another program",
     WarningCode.IDLE_DEVICES: "left idle a part of what its price pays for",
+    WarningCode.UNPACKED_WEIGHTS: "ran the quantized checkpoint unpacked, as plain weights",
 }
 # Unlike a failure, these show that the machine cannot do the work.
 _CANNOT_RUN = ("oom", "unsupported")

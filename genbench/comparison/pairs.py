@@ -26,6 +26,7 @@ _CAVEATS: dict[str, str | None] = {
     WarningCode.DRIFT: "drift within the run",
     WarningCode.CPU_THROTTLED: "throttled",
     WarningCode.ABOVE_CEILING: "above the ceiling",
+    WarningCode.REPACKED_WEIGHTS: "not the format's own kernels",
     # Padding is given with its figures instead, and the others have no bearing on one.
     WarningCode.PADDED_LENGTH: None,
     WarningCode.PADDED_BATCH: None,

@@ -97,6 +97,7 @@ class WarningCode(StrEnum):
     UNUSED_TENSORS = auto()
     RESTORED_WEIGHTS = auto()
     UNPACKED_WEIGHTS = auto()
+    REPACKED_WEIGHTS = auto()
     PARTLY_QUANTIZED = auto()
     SOURCE_UNVERIFIED = auto()
     # The engine.

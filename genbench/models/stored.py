@@ -251,7 +251,13 @@ class StoredQuantizer(Quantizer):
             raise Unsupported(f"none of its {self.name} layers has widths that are multiples of {GROUP}. {REMEDY}")
         own = Fp8Quantizer if self._held == "fp8" else IntegerQuantizer
         observed, warnings = own(self._held, self.dtype, self.target).observe(model)
-        return observed | {"held_as": self._held}, warnings
+        message = (
+            f"its {self.name} codes ran in genbench's {self._held} layers, at "
+            f"{8 * QUANTIZATIONS[self._held].bytes_per_weight:g} bits a weight, and not on the format's own kernels"
+        )
+        remedy = "`genbench serve` on vLLM times those."
+        repacked = Notice(code=WarningCode.REPACKED_WEIGHTS, message=message, remedy=remedy)
+        return observed | {"held_as": self._held}, [repacked, *warnings]
 
 
 class StoredReference(StoredQuantizer):

@@ -167,6 +167,14 @@ def test_a_rival_that_ran_only_a_smaller_batch_is_not_beaten():
     assert_not_sure(comparison, "Test CPU", "NVIDIA A10G may do better: it was not run past batch 1")
 
 
+def test_a_rival_that_unpacked_the_checkpoint_is_not_beaten():
+    unpacked = Notice(code="unpacked_weights", message="", remedy="")
+    comparison = cpu_and_gpu(sweep(0.01, 0), sweep(0.012, 0, warnings=[unpacked]), (0.5, 0.6))
+    assert "NVIDIA A10G may do better: it ran the quantized checkpoint unpacked" in " ".join(
+        comparison.answers[0].doubts + comparison.answers[0].caveats
+    )
+
+
 def test_a_rival_that_failed_is_not_beaten_but_one_that_does_not_fit_is():
     failed, too_small = (cpu_and_gpu([noisy_case()], [noisy_case(status=s, reason="no")]) for s in ("error", "oom"))
     assert_not_sure(failed, "Test CPU", "NVIDIA A10G has no usable result")

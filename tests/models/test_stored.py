@@ -92,7 +92,8 @@ def test_it_runs_on_the_weights_that_it_stands_for_and_says_how(tmp_path, monkey
 
     variant = inspected(folder, dtype="float32").variant
     assert variant.quantization_label == f"{label} {'unpacked' if held == 'none' else 'weight-only'}"
-    assert [each.code for each in model.warnings] == ["unpacked_weights" if held == "none" else "restored_weights"]
+    codes = ["unpacked_weights"] if held == "none" else ["repacked_weights", "restored_weights"]
+    assert [each.code for each in model.warnings] == codes
     assert model.observed.get("held_as", "none") == held and arithmetic_of(variant) == "float32"
     assert (model.weights_bytes == twin.weights_bytes) == (held == "none")
     assert config.model.weights_bytes("float32", label) == pytest.approx(model.weights_bytes, rel=0.05)
@@ -110,6 +111,14 @@ def test_each_loop_runs_it_and_passes_the_output_check(tmp_path, kind):
         assert ("unpacked to bfloat16" in case.observed["quantization_kernel"]) == (held == "none")
         table = 512 * 128 * 2
         assert case.observed["step_weight_bytes"] == case.metrics["weights_bytes"].value - table + 128 * 2
+
+
+def test_codes_under_llm_compressors_earlier_key_do_not_pass_for_plain_weights(tmp_path):
+    save_compressed(tmp_path, "W8A8")
+    edit_json(tmp_path / "config.json", quantization_config=None, compression_config=settings_in(tmp_path))
+    (case,) = check_here(run_cases(model=tmp_path, engine="eager"), tmp_path)
+    assert (case.variant.quantization, case.quality.verdict) == ("ct-w8a8-channel", "pass")
+    assert case.observed["held_as"] == "int8"
 
 
 def test_activation_order_compiles_on_the_general_path(tmp_path, traced_only):
