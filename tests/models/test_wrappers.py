@@ -101,6 +101,21 @@ def test_only_the_text_model_is_loaded_and_it_gives_the_wrappers_logits(tmp_path
     assert model.warnings == []
 
 
+@pytest.mark.parametrize(("family", "is_old"), [("gemma3", True), ("qwen2_5_vl", True), ("glm4v", False)])
+def test_the_text_model_of_an_awq_checkpoint_runs_on_its_codes(tmp_path, family, is_old):
+    pytest.importorskip("compressed_tensors")
+    from support.stored import rewrite_as_awq
+
+    wrapper = save_wrapper(tmp_path, family, is_old=is_old)
+    weights = rewrite_as_awq(tmp_path, 32)
+    for name, parameter in wrapper.named_parameters():
+        parameter.copy_(weights.get(as_published(name, family) if is_old else name, parameter))
+    model = loaded(tmp_path, quantize=None)
+    ours, theirs = (each(input_ids=IDS).logits for each in (model.module, wrapper))
+    assert (ours - theirs).abs().mean() < theirs.std() / 10 and model.observed["held_as"] == "int4"
+    assert "unused_tensors" not in [each.code for each in model.warnings]
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -64,7 +64,7 @@ def _rewrite(folder, settings, quantize, endings=("proj.weight", "w1.weight", "w
             parts = zip(roles.split("_"), matrix.chunk(1 + roles.count("_")), strict=True)
             tensors |= {f"{path}.{expert}.{role}_proj.weight": part for role, part in parts}
     torch.manual_seed(0)
-    for name in [each for each in tensors if each.endswith(endings)]:
+    for name in [each for each in tensors if each.endswith(endings) and "visual." not in each]:
         parts, expected[name] = quantize(tensors.pop(name))
         tensors = {name.removesuffix("weight") + part: each.contiguous() for part, each in parts.items()} | tensors
     save_file(tensors, folder / "model.safetensors")
@@ -90,7 +90,11 @@ def pack(fields, bits, order=None):
     return (fields << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def save_awq(folder, family="llama", group=128, **config):
+def save_awq(folder, family="llama", **config):
+    return rewrite_as_awq(save_plain(folder, family, **config), 128)
+
+
+def rewrite_as_awq(folder, group):
     """As AutoAWQ's GEMM layout has it. Its own packer needs a later torch than the images have."""
 
     def quantize(weight):
@@ -99,7 +103,7 @@ def save_awq(folder, family="llama", group=128, **config):
         return {"qweight": pack(codes, 4, order), "qzeros": pack(zeros, 4, order), "scales": scales}, restored
 
     settings = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", "zero_point": True}
-    return _rewrite(save_plain(folder, family, **config), settings, quantize)
+    return _rewrite(folder, settings, quantize)
 
 
 def save_gptq(folder, family="llama", *, bits=4, group=32, desc_act=False, sym=True, version="gptq", **config):
