@@ -197,10 +197,13 @@ def _awq(parts: Parts, stored: StoredFormat) -> Coded:
 def _gptq(parts: Parts, stored: StoredFormat) -> Coded:
     scales, words, inputs = parts["scales"], parts["qzeros"], _inputs(parts, stored)
     bits = 32 * len(parts["qweight"]) // inputs
-    if stored.lowers_zeros:
-        # To the whole word, as GPTQModel does, since a zero point of 0 has borrowed from the next.
-        words = words + sum(1 << shift for shift in range(0, 32, bits))
     codes, zeros = _unpacked(parts["qweight"].T, bits, inputs), _unpacked(words, bits, scales.shape[1])
+    if zeros.min() == zeros.max():
+        # Symmetric. Marlin never reads these, so some files, such as Qwen3.5's, do not lower them as their config says.
+        zeros = torch.zeros_like(zeros)
+    elif stored.lowers_zeros:
+        # To the whole word, as GPTQModel does, since a zero point of 0 has borrowed from the next.
+        zeros = _unpacked(words + sum(1 << shift for shift in range(0, 32, bits)), bits, scales.shape[1])
     return _coded(codes, scales.T, zeros.T, parts.get("g_idx"), stored)
 
 

@@ -113,6 +113,13 @@ def test_each_loop_runs_it_and_passes_the_output_check(tmp_path, kind):
         assert case.observed["step_weight_bytes"] == case.metrics["weights_bytes"].value - table + 128 * 2
 
 
+def test_symmetric_gptq_whose_zero_points_were_never_lowered_is_read_as_marlin_reads_it(tmp_path):
+    weights = save_gptq(tmp_path, bits=8, version="gptq_v2")
+    edit_json(tmp_path / "config.json", quantization_config=settings_in(tmp_path) | {"checkpoint_format": "gptq"})
+    model = loaded(tmp_path, quantize=None).module
+    assert all(torch.equal(model.get_parameter(name), each) for name, each in weights.items())
+
+
 def test_codes_under_llm_compressors_earlier_key_do_not_pass_for_plain_weights(tmp_path):
     save_compressed(tmp_path, "W8A8")
     edit_json(tmp_path / "config.json", quantization_config=None, compression_config=settings_in(tmp_path))
