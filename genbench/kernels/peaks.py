@@ -27,7 +27,7 @@ class Peaks:
         """Of one buffer, which lies in memory as the tuned engine's weights do."""
         buffer = fresh_pages(size)
         self._call("fill", buffer, size)
-        return {f"a {n}-stream read": partial(self._call, "read_all", buffer, size, n) for n in _STREAMS}
+        return {f"{n}-stream reads": partial(self._call, "read_all", buffer, size, n) for n in _STREAMS}
 
     def multipliers(self, dtype: str) -> Kernels:
         """A kernel may widen 16-bit values to float32, so that rate bounds them too."""
