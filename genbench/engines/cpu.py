@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
-from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported
 from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache, zeroed
@@ -50,10 +48,13 @@ class CppBackend:
             raise Unsupported(kernel)
         model, whole = self._model, Chunk(*prompt.shape)
         cache = zeroed(model.allocate(prompt, new_tokens))
-        step, races, started = CppStep(kernel, cache, whole.tokens), _Races(), time.perf_counter()
+        step, started = CppStep(kernel, cache, whole.tokens), time.perf_counter()
+        races: dict[str, Ranking] = {}
         step.prefill_method = self._fastest(step, kernel, "prefill", largest_pass(whole), races)
         if new_tokens > 1:
             step.decode_method = self._fastest(step, kernel, "decode", Chunk(whole.rows, 1), races)
+        # Or the one repeat that raced would count the losers' memory in its peak.
+        step.drop_scratch()
         racing_s = time.perf_counter() - started
         self._require_right(kernel, step.prefill_method, step.decode_method)
 
@@ -70,13 +71,13 @@ class CppBackend:
             "decode_kernel": f"{self.title}, for {self._instructions.name}",
             "compiled_for_any_batch": True,
             "prefill_products": _NAMES[step.prefill_method],
-            "kernel_races_us": races.rankings,
+            "kernel_races_us": races,
         }
         if new_tokens > 1:
             parts.observed["decode_products"] = _NAMES[step.decode_method]
         if not self._has_reported_build:
             built, self._has_reported_build = kernel.compilation, True
-            parts.compilation = Compilation(time_s=built.time_s + racing_s, cache="cold" if races.ran else built.cache)
+            parts.compilation = built.model_copy(update={"time_s": built.time_s + racing_s})
         return parts
 
     @cached_property
@@ -88,22 +89,25 @@ class CppBackend:
         except Unsupported as refusal:
             return str(refusal)
 
-    def _fastest(self, step: CppStep, kernel: StepKernel, phase: str, chunk: Chunk, races: "_Races") -> Method:
-        """By a race on this machine, since torch's products may have matrix units, or may be far slower than ours."""
-        if (rows := chunk.rows * chunk.tokens) == 1:
-            return Method.STREAMED
-        decoder, name = kernel.decoder, f"{phase}, {rows} rows"
+    def _fastest(
+        self, step: CppStep, kernel: StepKernel, phase: str, chunk: Chunk, races: dict[str, Ranking]
+    ) -> Method:
+        """By a race on this machine, since torch's products may have matrix units, or may be far slower."""
+        decoder, rows = kernel.decoder, chunk.rows * chunk.tokens
+        entrants = {_NAMES[each]: each for each in _entrants(rows, is_quantized=bool(decoder.bits))}
+        if len(entrants) == 1:
+            return next(iter(entrants.values()))
+        name = f"{phase}, {rows} rows"
         sizes = [(each.outputs, each.inputs) for each in decoder.matrices(decoder.layers[0])]
-        saved = SavedRace(self._model.target, kernel.functions._name, sizes, name, torch.get_num_threads())
+        saved = SavedRace(self._model.target, entrants, kernel.functions._name, sizes, name, torch.get_num_threads())
         if not (ranking := self._rankings.get(name) or saved.read()):
             layers = min(len(decoder.layers), -(-_RACED_WEIGHTS // sum(outputs * inputs for outputs, inputs in sizes)))
-            methods = [each for each in Method if each is not Method.STREAMED or rows <= _MOST_STREAMED_ROWS]
-            times = _best_times({_NAMES[each]: step.trial(chunk, layers, each) for each in methods})
+            times = _best_times({each: step.trial(chunk, layers, method) for each, method in entrants.items()})
             ranking = {each: round(times[each] / layers * 1e6, 2) for each in sorted(times, key=times.__getitem__)}
             saved.write(ranking)
-            races.ran = True
-        self._rankings[name] = races.rankings[name] = ranking
-        return next(method for method, its_name in _NAMES.items() if its_name == next(iter(ranking)))
+        # The report names the first rank's winner, so every rank runs that.
+        self._rankings[name] = races[name] = self._model.target.ranks.exchange(ranking)[0]
+        return entrants[next(iter(races[name]))]
 
     def _require_right(self, kernel: StepKernel, *methods: Method) -> None:
         def logits(ids: torch.Tensor, position: int, cache: KVCache) -> torch.Tensor:
@@ -113,20 +117,25 @@ class CppBackend:
             step(ids[:, 0], position)
             return sharded.gather_logits(step.logits) if (sharded := kernel.decoder.sharded) else step.logits
 
-        # Ranks check in step, though each has had its own races.
-        if any(self._model.target.ranks.exchange(methods not in self._is_right)):
+        if methods not in self._is_right:
             is_float32 = not kernel.decoder.bits and self._model.module.dtype == torch.float32
             self._is_right[methods] = passes_on_sample(self._model, logits, is_float32=is_float32)
         if not self._is_right[methods]:
             raise Unsupported("It gave other logits than transformers. Try --dtype float32 without --quantize.")
 
 
-@dataclass
-class _Races:
-    """Those of one case."""
+def _entrants(rows: int, *, is_quantized: bool) -> list[Method]:
+    enters = {
+        Method.STREAMED: rows <= _MOST_STREAMED_ROWS,
+        Method.BLOCKED: rows > 1,
+        # Codes are restored to bfloat16 for it. Without oneDNN that product is a plain loop, and a turn takes minutes.
+        Method.LIBRARY: rows > 1 and (not is_quantized or _has_onednn_bfloat16()),
+    }
+    return [method for method in Method if enters[method]]
 
-    rankings: dict[str, Ranking] = field(default_factory=dict)
-    ran: bool = False
+
+def _has_onednn_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _best_times(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:

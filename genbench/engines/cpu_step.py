@@ -177,6 +177,10 @@ class CppStep:
 
         return run
 
+    def drop_scratch(self) -> None:
+        """The next call takes what it needs, and no more."""
+        self._scratch, self._batch.sequences = torch.empty(0, dtype=torch.uint8), 0
+
     def _run(
         self, ids: torch.Tensor, position: int, method: Method, first_row: int = 0, *, chooses: bool = True
     ) -> Choice:

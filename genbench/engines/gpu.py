@@ -59,7 +59,7 @@ class Autotuner:
 
     def choose(self, operation: str, candidates: Mapping[str, Candidate], layers: int, expected: torch.Tensor) -> str:
         """`expected` is the first layer's result. Timing goes through all `layers`, so that no cache holds them."""
-        saved = SavedRace(self._target, operation, list(candidates), layers, str(self._dtype))
+        saved = SavedRace(self._target, candidates, operation, layers, str(self._dtype))
         ranking = saved.read()
         if ranking is None or self._fault(candidates[next(iter(ranking))], expected):
             ranking, self.all_cached = self._rank(operation, candidates, layers, expected), False

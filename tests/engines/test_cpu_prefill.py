@@ -6,7 +6,8 @@ import psutil
 import pytest
 import torch
 
-from genbench.engines import cpu, cpu_step
+from genbench.core.case import Compilation
+from genbench.engines import cpu, cpu_step, races
 from genbench.engines.cache import zeroed
 from genbench.engines.cpu_step import CppStep, Method, largest_pass
 from genbench.engines.loop import CompiledEngine
@@ -113,8 +114,8 @@ def test_the_fastest_products_run_and_the_report_has_the_race(llama, monkeypatch
     baseline, case = run_cases(model=llama, engine="generate,compiled", batch_size=3, prompt_tokens=20)
     assert (case.status, case.warnings, case.output_token_ids) == ("ok", [], baseline.output_token_ids)
     assert (case.observed["prefill_products"], case.observed["decode_products"]) == (winner, winner)
-    races = case.observed["kernel_races_us"]
-    assert {name: next(iter(each)) for name, each in races.items()} == dict.fromkeys(
+    rankings = case.observed["kernel_races_us"]
+    assert {name: next(iter(each)) for name, each in rankings.items()} == dict.fromkeys(
         ["prefill, 60 rows", "decode, 3 rows"], winner
     )
     assert ({60, 3} <= set(products)) == (winner == "torch's")
@@ -122,7 +123,57 @@ def test_the_fastest_products_run_and_the_report_has_the_race(llama, monkeypatch
     monkeypatch.setattr(cpu, "_best_times", lambda _: pytest.fail("a later repeat raced again"))
     engine = engine_for(llama)
     engine.prepare(random_ids(3, 20), 4)
-    assert engine.observed()["kernel_races_us"] == races
+    assert engine.observed()["kernel_races_us"] == rankings
+
+
+@pytest.fixture
+def raced(monkeypatch, tmp_path):
+    """The entrants of each race that runs. They are called, and genbench's blocked products win."""
+    found = []
+
+    def best_times(calls):
+        found.append([name for name, call in calls.items() if not call()])
+        return {name: 1.0 + (name != "genbench's, blocked") for name in calls}
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu, "_best_times", best_times)
+    return found
+
+
+@pytest.mark.parametrize("has_onednn", [False, True])
+def test_torch_races_on_codes_only_with_onednn(llama, monkeypatch, raced, has_onednn):
+    monkeypatch.setattr(cpu, "_has_onednn_bfloat16", lambda: has_onednn)
+    engine_for(llama, quantize="int8").prepare(random_ids(1, 8), 2)
+    assert ["torch's" in each for each in raced] == [has_onednn]
+
+
+@pytest.mark.parametrize("damage", [b"", b"\0\xff", b"[1]", b"{}", b'{"another kernel": 1}'])
+def test_a_damaged_race_is_run_again(llama, raced, tmp_path, damage):
+    engine_for(llama).prepare(random_ids(1, 8), 2)
+    (saved,) = tmp_path.glob("races/*.json")
+    whole = saved.read_bytes()
+    saved.write_bytes(damage)
+    engine_for(llama).prepare(random_ids(1, 8), 2)
+    assert (len(raced), saved.read_bytes()) == (2, whole)
+
+
+def test_another_cpu_does_not_take_this_ones_race(llama, monkeypatch, raced):
+    engine_for(llama).prepare(random_ids(1, 8), 2)
+    monkeypatch.setattr(races, "cpu_features", lambda: {"amx_bf16"})
+    engine_for(llama).prepare(random_ids(1, 8), 2)
+    assert len(raced) == 2
+
+
+def test_racing_changes_neither_the_memory_held_nor_the_builds_label(llama, monkeypatch, raced):
+    build, found = cpu_step.build, []
+    cached = Compilation(time_s=0.01, cache="cached")
+    monkeypatch.setattr(cpu_step, "build", lambda *given, **named: build(*given, **named)._replace(compilation=cached))
+    for _ in range(2):
+        engine, ids = engine_for(llama), random_ids(2, 200)
+        label = engine.prepare(ids, 2).cache
+        engine.parts.prefill(ids)
+        found.append((label, len(engine.parts.step._scratch)))
+    assert len(raced) == 2 and found[0] == found[1] and label == "cached"
 
 
 def test_a_prefill_alone_is_fused_too(llama):
