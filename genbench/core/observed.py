@@ -9,6 +9,8 @@ from genbench.core.base import Data
 
 # As a report holds it. An engine or a workload may add keys of its own, and their order is kept.
 Observed = dict[str, JsonValue]
+# A value of `prefill_products` and `decode_products`.
+TORCH_PRODUCTS = "torch's"
 
 
 class Observations(Data):

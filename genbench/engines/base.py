@@ -56,6 +56,7 @@ class EngineObserved(TypedDict, total=False):
     # On a CPU, what multiplied by the weights in each.
     prefill_products: str
     decode_products: str
+    kernel_dtype: str
     # Why genbench's own kernels did not run.
     no_fused_step: str
     # Set where every step attends over this many positions, however few are filled.

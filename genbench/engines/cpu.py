@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from genbench.core.errors import Unsupported
+from genbench.core.observed import TORCH_PRODUCTS
 from genbench.engines.base import AttentionWatch
 from genbench.engines.cache import CachedModel, Choice, KVCache, zeroed
 from genbench.engines.check import passes_on_sample
@@ -16,7 +17,11 @@ from genbench.engines.parts import Chunk, ChunkPlan, Parts
 from genbench.engines.races import Ranking, SavedRace
 from genbench.targets.host import InstructionSet
 
-_NAMES = {Method.STREAMED: "genbench's, streamed", Method.BLOCKED: "genbench's, blocked", Method.LIBRARY: "torch's"}
+_NAMES = {
+    Method.STREAMED: "genbench's, streamed",
+    Method.BLOCKED: "genbench's, blocked",
+    Method.LIBRARY: TORCH_PRODUCTS,
+}
 # Past this, streaming only loses time in the race.
 _MOST_STREAMED_ROWS = 64
 # A race runs the first layers that have this many weights.
@@ -75,6 +80,11 @@ class CppBackend:
         }
         if new_tokens > 1:
             parts.observed["decode_products"] = _NAMES[step.decode_method]
+        if kernel.decoder.bits and Method.LIBRARY in (step.prefill_method, step.decode_method):
+            parts.observed["quantization_kernel"] = "genbench's or, where its products won, torch's in bfloat16"
+            if step.prefill_method is Method.LIBRARY:
+                # The share of FLOP/s is the prefill's.
+                parts.observed["kernel_dtype"] = "bfloat16"
         if not self._has_reported_build:
             built, self._has_reported_build = kernel.compilation, True
             parts.compilation = built.model_copy(update={"time_s": built.time_s + racing_s})

@@ -22,6 +22,7 @@ from genbench.core.format import (
     varying,
 )
 from genbench.core.metrics import Metric, Share, measured
+from genbench.core.observed import TORCH_PRODUCTS
 from genbench.core.plan import TARGET_NAMES, Plan, PlannedCase
 from genbench.core.report import Ceiling, Environment, Report
 from genbench.core.statistics import CeilingKind, MeasuredCompile, MeasuredPayback
@@ -193,6 +194,9 @@ def _notes(case: Case, environment: Environment, cases_in_table: int) -> Iterato
         yield f"note: what quantizing cost is unknown: {why}."
     if share_of_dtype(case, case, environment):
         yield f"note: its share of FLOP/s is of {case.variant.dtype}'s, which is not the arithmetic that ran."
+    products = case.observations.prefill_products, case.observations.decode_products
+    if case.variant.quantization_scheme == "dynamic" and TORCH_PRODUCTS in products:
+        yield "note: torch's products were faster here, and they multiply in bfloat16, not int8."
     if (chunks := case.observations.prefill_chunks) > 1:
         yield f"note: prefill ran in {chunks} chunks, to fit in memory."
     yield from spec_of(case.work).notes(case)

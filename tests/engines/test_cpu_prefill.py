@@ -13,6 +13,7 @@ from genbench.engines.cpu_step import CppStep, Method, largest_pass
 from genbench.engines.loop import CompiledEngine
 from genbench.engines.parts import Chunk
 from genbench.kernels.cpu import gather_weights
+from genbench.report.metrics import arithmetic_that_ran
 from genbench.targets import host
 from genbench.targets.cpu.target import CpuTarget
 from support.families import SETTINGS, SWITCH, tiny_model
@@ -174,6 +175,15 @@ def test_racing_changes_neither_the_memory_held_nor_the_builds_label(llama, monk
         engine.parts.prefill(ids)
         found.append((label, len(engine.parts.step._scratch)))
     assert len(raced) == 2 and found[0] == found[1] and label == "cached"
+
+
+def test_quantized_weights_that_torch_multiplies_are_said_to_run_in_bfloat16(llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu, "_has_onednn_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu, "_best_times", lambda calls: {name: 1.0 + (name != "torch's") for name in calls})
+    (case,) = run_cases(model=llama, engine="compiled", quantize="int8")
+    assert (case.status, arithmetic_that_ran(case, "measured")) == ("ok", "bfloat16")
+    assert "torch's in bfloat16" in case.observed["quantization_kernel"]
 
 
 def test_a_prefill_alone_is_fused_too(llama):

@@ -44,7 +44,7 @@ def test_a_step_that_silently_runs_eagerly_is_not_called_compiled(llama, general
     assert case.status == "unsupported"
 
 
-def test_auto_runs_eager_where_the_model_cannot_compile(tmp_path):
+def test_auto_runs_eager_where_the_model_cannot_compile(tmp_path, general_path):
     # Dynamic rotary scaling branches on the positions' values, which a whole graph cannot hold.
     folder = save_checkpoint(tmp_path, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
     generate, auto = run_cases(model=folder, engine="generate,auto")

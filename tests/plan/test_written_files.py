@@ -261,7 +261,7 @@ def test_any_shape_can_be_built_or_is_refused(name, workload):
     result_or_refusal(check_model, ModelRef(kind="shape", name=f"shape:{name}"), workload)
     for parse in (shapes.parse_shape, parse_audio_shape):
         if shape := result_or_refusal(parse, f"shape:{name}"):
-            assert 1 <= shape.layers <= shapes.MAX_LAYERS and shape.width % (2 * shape.heads) == 0
+            assert 1 <= shape.layers <= shapes.MAX_LAYERS and (shape.head_width or shape.width / shape.heads) % 2 == 0
 
 
 WORDS = [
