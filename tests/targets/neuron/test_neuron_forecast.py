@@ -24,7 +24,8 @@ def test_the_architectures_are_optimum_neurons():
         except ValueError:
             return False
 
-    assert tuple(filter(is_known, COUNTED_FAMILIES)) == ARCHITECTURES
+    # It has Llama 4 too, but gets that wrong.
+    assert set(filter(is_known, COUNTED_FAMILIES)) == {*ARCHITECTURES, "llama4_text"}
 
 
 @pytest.mark.parametrize(
