@@ -196,7 +196,9 @@ def test_a_bitsandbytes_checkpoint_keeps_its_plain_layers_plain(tmp_path):
     skipped = ["lm_head", "model.vision_tower", "model.language_model.layers.1.mlp"]
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
     import_bitsandbytes()
-    wrapper = AutoModelForImageTextToText.from_pretrained(tmp_path / "plain", quantization_config=settings)
+    wrapper = AutoModelForImageTextToText.from_pretrained(
+        tmp_path / "plain", quantization_config=settings, dtype=torch.float32
+    )
     wrapper.save_pretrained(tmp_path / "nf4")
     make_tokenizer().save_pretrained(tmp_path / "nf4")
     model = loaded(tmp_path / "nf4", "bnb-nf4")
