@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Hashable
 from operator import not_
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -59,7 +59,6 @@ class Request(FrozenData):
 
     @property
     def own_prompt(self) -> Prompt | None:
-        """A workload that takes the user's prompts has them in a field named `prompt`."""
         return None
 
     @property
@@ -99,6 +98,21 @@ class Request(FrozenData):
         """The fields of its work that need no look at the model."""
         asked = self.model_dump(exclude={"seed", "prompt", "data"})
         return asked | {"model": None, "input_hash": None} | ({"batch_size": None} if self.batch_size == "max" else {})
+
+
+class PromptedRequest(Request):
+    """Of a workload that takes the user's prompts. Each declares the field itself, with its own description."""
+
+    if TYPE_CHECKING:
+        prompt: Prompt | None
+
+    @property
+    def own_prompt(self) -> Prompt | None:
+        return self.prompt
+
+    @property
+    def prompt_name(self) -> str:
+        return self.prompt.name if self.prompt else "built-in"
 
 
 AnyRequest = Annotated[Request, OfAnyWorkload()]

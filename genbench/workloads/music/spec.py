@@ -13,7 +13,7 @@ from genbench.core.errors import BadInput
 from genbench.core.files import PromptFile
 from genbench.core.metrics import BANDWIDTH_SHARE, E2E, Latency, Metric, decode_traffic, per_iteration
 from genbench.core.options import MODEL, RANDOM_WEIGHTS, Option, Values, changed, combinations
-from genbench.core.plan import ModelRef, Prompt, Request
+from genbench.core.plan import ModelRef, Prompt, PromptedRequest
 from genbench.core.regret import WINDOW
 from genbench.core.statistics import CeilingKind
 from genbench.core.workload import ChartSpec, WorkloadSpec
@@ -101,7 +101,7 @@ class MusicWork(Work):
         return *super().apart_from_batch(), self.input_hash
 
 
-class MusicRequest(Request):
+class MusicRequest(PromptedRequest):
     option_names = {"duration_s": "duration"}
 
     workload: Literal["music"] = "music"
@@ -114,14 +114,6 @@ class MusicRequest(Request):
 
     def unresolved(self) -> MusicWork:
         return MusicWork(**self._known())
-
-    @property
-    def own_prompt(self) -> Prompt | None:
-        return self.prompt
-
-    @property
-    def prompt_name(self) -> str:
-        return self.prompt.name if self.prompt else "built-in"
 
     def labels(self) -> Labels:
         sizes = {name: value for name, value in super().labels().items() if name != "prompt"}

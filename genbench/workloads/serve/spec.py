@@ -15,7 +15,7 @@ from genbench.core.format import format_figure, plural, short_digest
 from genbench.core.metrics import DOWNLOAD_TIME, measured
 from genbench.core.observed import Observed
 from genbench.core.options import MODEL, PROMPT_TOKENS, Option, Values, changed, combinations, flag_of, lengths_option
-from genbench.core.plan import ModelRef, Prompt, PromptKind, Request
+from genbench.core.plan import ModelRef, Prompt, PromptedRequest, PromptKind
 from genbench.core.stage import Limits
 from genbench.core.statistics import CeilingKind, Measured, Unknown
 from genbench.core.workload import (
@@ -121,7 +121,7 @@ class ServeWork(Work):
         return self.planned_s
 
 
-class ServeRequest(Request):
+class ServeRequest(PromptedRequest):
     option_names = {"duration_s": "duration", "max_ttft_s": "max_ttft", "max_tpot_s": "max_tpot"}
 
     workload: Literal["serve"] = "serve"
@@ -139,14 +139,6 @@ class ServeRequest(Request):
 
     def unresolved(self) -> ServeWork:
         return ServeWork.model_validate(self._known() | {"batch_size": None})
-
-    @property
-    def own_prompt(self) -> Prompt | None:
-        return self.prompt
-
-    @property
-    def prompt_name(self) -> str:
-        return self.prompt.name if self.prompt else "built-in"
 
     def labels(self) -> Labels:
         return {"input": self.prompt_name, **super().labels()}

@@ -41,7 +41,7 @@ from genbench.core.options import (
     flag_of,
     lengths_option,
 )
-from genbench.core.plan import ModelRef, Prompt, PromptKind, Request
+from genbench.core.plan import ModelRef, Prompt, PromptedRequest, PromptKind
 from genbench.core.shapes import NAMED_SHAPES, PREFIX
 from genbench.core.statistics import (
     CeilingKind,
@@ -106,7 +106,7 @@ class TextWork(Work):
     # It has no `memory_sizes`: its prefill shrinks to fit, so every case is tried.
 
 
-class TextRequest(Request):
+class TextRequest(PromptedRequest):
     workload: Literal["text"] = "text"
     prompt_tokens: int | None = Field(description="Null for a chat, or a prompt that runs whole.")
     new_tokens: int
@@ -114,14 +114,6 @@ class TextRequest(Request):
 
     def unresolved(self) -> TextWork:
         return TextWork(**self._known())
-
-    @property
-    def own_prompt(self) -> Prompt | None:
-        return self.prompt
-
-    @property
-    def prompt_name(self) -> str:
-        return self.prompt.name if self.prompt else "built-in"
 
     def labels(self) -> Labels:
         return {"input": self.prompt_name, **super().labels(), "prompt": str(self.prompt_tokens or "from the file")}
