@@ -96,16 +96,26 @@ def load_checkpoint(
     info: ModelInfo, config: Any, quantizer: Quantizer, *, trust_remote_code: bool, **overrides: Any
 ) -> tuple[Any, list[Notice]]:
     """`overrides` are for from_pretrained."""
-    name, options = info.facts.name, quantizer.load_options(config) | overrides
-    try:
+    options = quantizer.load_options(config) | overrides | {"output_loading_info": True}
+
+    def load() -> Any:
         if isinstance(quantizer, StoredQuantizer):
             skeleton = build_skeleton(config, trust_remote_code=trust_remote_code)
-            model, outcome = quantizer.from_pretrained(info, skeleton, output_loading_info=True, **options)
-        else:
-            with quantizer.loading():
-                model, outcome = _from_pretrained(
-                    info.source, config, trust_remote_code, output_loading_info=True, **options
-                )
+            return quantizer.from_pretrained(info, skeleton, **options)
+        with quantizer.loading():
+            return _from_pretrained(info.source, config, trust_remote_code, **options)
+
+    model, warnings = load_whole(info.facts.name, load, wrappers.is_of_a_tower)
+    quantizer.finish_checkpoint(
+        model, lambda: build_skeleton(model.config, trust_remote_code=trust_remote_code, dtype=quantizer.dtype)
+    )
+    return model, warnings
+
+
+def load_whole(name: str, load: Callable[[], Any], is_spare: Callable[[Any, str], bool]) -> tuple[Any, list[Notice]]:
+    """`load` is from_pretrained with `output_loading_info`. A tensor that does not run is warned of, unless spare."""
+    try:
+        model, outcome = load()
     except ImportError as error:
         raise Unsupported(f"{name} needs a package that is not installed ({summarize(error)}).") from error
     except RuntimeError as error:
@@ -118,18 +128,13 @@ def load_checkpoint(
         # transformers fills them with random values, and the result would pass for the real model's.
         raise ModelUnavailable(
             f"{name} lacks {len(missing)} of the tensors that {type(model).__name__} needs, such as {missing[0]}. "
-            "Use a whole causal checkpoint, or measure its architecture with --random-weights."
+            "Use a whole checkpoint of that class, or measure its architecture with --random-weights."
         )
-    quantizer.finish_checkpoint(
-        model, lambda: build_skeleton(model.config, trust_remote_code=trust_remote_code, dtype=quantizer.dtype)
-    )
-    warnings = []
-    if unused := sorted(each for each in outcome["unexpected_keys"] if not wrappers.is_of_a_tower(model, each)):
-        message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
-        warnings.append(
-            Notice(code=WarningCode.UNUSED_TENSORS, message=message, remedy="Check that its config.json is its own.")
-        )
-    return model, warnings
+    if not (unused := sorted(each for each in outcome["unexpected_keys"] if not is_spare(model, each))):
+        return model, []
+    message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
+    remedy = "Check that its config.json is its own."
+    return model, [Notice(code=WarningCode.UNUSED_TENSORS, message=message, remedy=remedy)]
 
 
 def _from_pretrained(source: ModelSource, config: Any, trust_remote_code: bool, **options: Any) -> Any:

@@ -7,7 +7,7 @@ too coarse for 16-bit audio.
 import json
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +18,13 @@ from torch import nn
 from genbench.core.case import ModelFacts, Notice
 from genbench.core.errors import ModelUnavailable, Unsupported, summarize
 from genbench.core.format import format_bytes
-from genbench.core.observed import Observed, WarningCode
+from genbench.core.observed import Observed
 from genbench.core.plan import ModelRef
 from genbench.models import checkpoint, hub
 from genbench.models.info import HEAD_QUANTIZATION, CaseConfig, ModelInfo, ModelSource
 from genbench.models.inspection import identity_of, load_config
 from genbench.models.integer import RESTORED_WEIGHTS, DynamicLinear, IntegerLinear
-from genbench.models.loader import LoadedModel, draw, names_of
+from genbench.models.loader import LoadedModel, draw, load_whole, names_of
 from genbench.models.quantization import quantizer_for
 from genbench.targets.base import Target
 
@@ -226,29 +226,10 @@ def _undrawn(info: ModelInfo) -> Any:
 
 
 def _load_checkpoint(info: ModelInfo) -> tuple[Any, list[Notice]]:
-    name, config = info.facts.name, _config(info.source)
-    try:
-        model, outcome = transformers.MusicgenForConditionalGeneration.from_pretrained(
-            info.source.folder, config=config, dtype="auto", output_loading_info=True
-        )
-    except RuntimeError as error:
-        if "mismatch" not in str(error):
-            raise
-        raise ModelUnavailable(
-            f"the weights of {name} do not have the sizes that its config.json gives. Use the config saved with them."
-        ) from error
-    if missing := sorted(outcome["missing_keys"]):
-        # transformers fills them with random values, and the result would pass for the real model's.
-        raise ModelUnavailable(
-            f"{name} lacks {len(missing)} of the tensors that MusicGen needs, such as {missing[0]}. "
-            "Use a whole checkpoint, or measure its architecture with --random-weights."
-        )
+    options = {"config": _config(info.source), "dtype": "auto", "output_loading_info": True}
+    load = partial(transformers.MusicgenForConditionalGeneration.from_pretrained, info.source.folder, **options)
     # The published checkpoints hold the table of positions, which transformers now computes.
-    if not (unused := sorted(key for key in outcome["unexpected_keys"] if "embed_positions" not in key)):
-        return model, []
-    message = f"{len(unused)} tensors of the checkpoint did not run, such as {unused[0]}"
-    remedy = "Check that its config.json is its own."
-    return model, [Notice(code=WarningCode.UNUSED_TENSORS, message=message, remedy=remedy)]
+    return load_whole(info.facts.name, load, lambda _, key: "embed_positions" in key)
 
 
 def _values(info: ModelInfo, name: str, parameter: torch.Tensor) -> torch.Tensor:
