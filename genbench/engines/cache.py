@@ -153,6 +153,9 @@ class CachedModel:
         """For ids that follow the `start` positions which the cache holds."""
         return self.forward(ids, torch.arange(start, start + ids.shape[1], device=ids.device), start, cache)
 
+    def step(self, cache: KVCache, tokens: torch.Tensor, position: int) -> Choice:
+        return self.choose(self.extend(tokens[:, None], position, cache))
+
     def masked_step(self, ids: torch.Tensor, position: int, cache: KVCache) -> torch.Tensor:
         """A decode step by the route that a CUDA graph takes, on which no size depends on the position."""
         with grouped_decode_attention():

@@ -10,12 +10,12 @@ import torch
 
 from genbench.core.case import Compilation
 from genbench.core.errors import Unsupported, summarize
-from genbench.engines.base import AttentionWatch
+from genbench.engines.base import AttentionWatch, Phase
 from genbench.engines.cache import CachedModel, Choice, KVCache, rows_of, zeroed
 from genbench.engines.check import Forward, require_row
 from genbench.engines.decoder import Decoder, Layer, Linear
 from genbench.engines.families import describe_decoder, why_not_fused
-from genbench.engines.inductor import is_resource_error
+from genbench.engines.inductor import REMEDY, is_resource_error
 from genbench.engines.parts import ChunkPlan, GraphedPrefill, GraphedStep, Parts, check_replay
 from genbench.engines.races import Ranking, SavedRace
 from genbench.kernels.gpu_attention import Attention, Scores, attention_kernels, plain_attention, prompt_attention
@@ -270,23 +270,28 @@ class TritonBackend:
 
     def _build(self, prompt: torch.Tensor, new_tokens: int, attention: AttentionWatch) -> Parts:
         model, target, (rows, first), started = self._model, self._model.target, prompt.shape, time.perf_counter()
+        phases: list[Phase] = ["decode"] if new_tokens > 1 else []
         # Before the cache takes the memory that merging matrices and autotuning need.
         with target.ranks.together(), self._failure_as_refusal():
             decoder, tuner = self._decoder, Autotuner(target, model.module.dtype)
-            matmuls = decoder.tune_matmuls(tuner, rows, 1)
+            matmuls = decoder.tune_matmuls(tuner, rows, 1) if phases else {}
             cache = model.allocate(prompt, new_tokens)
             tables = decoder.position_tables(cache[0].shape[2], first)
-            attention_name, attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2)
+            attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2) if phases else None
 
         def step(tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, Choice]:
-            logits = decoder.logits(tokens[:, None], positions, cache, tables, matmuls, attend)
+            logits = decoder.logits(tokens[:, None], positions, cache, tables, matmuls, attend and attend[1])
             return logits, model.choose(logits)
 
         zeroed(cache)
-        graphed = GraphedStep(step, *model.first_inputs(prompt), target)
+        graphed = GraphedStep(step, *model.first_inputs(prompt), target) if phases else partial(model.step, cache)
         chunks = ChunkPlan(model, prompt)
         with target.ranks.together(), self._failure_as_refusal():
             forward = self._prefill_forward(tuner, chunks, tables)
+        if forward:
+            phases.insert(0, "prefill")
+        elif not phases:
+            raise Unsupported(f"the prompt fits only in pieces, so no compiled code would run. {REMEDY}")
         parts = Parts(cache, chunks, partial(chunks.prefill, forward or model.extend, cache), graphed, reads_codes=True)
         if forward and chunks.chunk == chunks.whole and prompt.numel() <= _GRAPHED_PREFILL_TOKENS:
             # Now, since the graph will hide its attention calls.
@@ -297,13 +302,14 @@ class TritonBackend:
         elapsed_s = time.perf_counter() - started
         parts.compilation = Compilation(time_s=elapsed_s, cache="cached" if tuner.all_cached else "cold")
 
-        check_replay(model, parts, prompt, new_tokens)
+        if attend:
+            check_replay(model, parts, prompt, new_tokens)
+            parts.observed |= {"cuda_graph": True, "decode_attention_kernel": attend[0]}
         if forward:
             ids = prompt[: chunks.chunk.rows, : chunks.chunk.tokens]
             logits = forward(ids, 0, rows_of(cache, slice(len(ids))))
             require_row(model, logits[:1], ids[:1], 0, rows_of(cache, slice(1)))
 
-        parts.observed = {"cuda_graph": True}
         if decoder.weights.bits:
             parts.observed["quantization_kernel"] = "the winners in kernel_races_us"
         are_plain = [decoder.scores(layer, cache).are_plain(first) for layer in decoder.weights.layers]
@@ -311,9 +317,8 @@ class TritonBackend:
             rest = ", and torch's in the layers with no window" if any(are_plain) else ""
             parts.observed["prefill_attention_kernel"] = f"Triton{rest}"
         parts.observed |= {
-            "compiled_phases": ["prefill", "decode"] if forward else ["decode"],
+            "compiled_phases": phases,
             "decode_kernel": f"{self.title}, in Triton",
-            "decode_attention_kernel": attention_name,
             "prefill_cuda_graph": isinstance(parts.prefill, GraphedPrefill),
             "kernel_races_us": tuner.rankings,
         }

@@ -12,7 +12,7 @@ from genbench.core.errors import Unsupported
 from genbench.core.observed import Observed, WarningCode
 from genbench.engines import check, inductor
 from genbench.engines.base import AttentionWatch, Emit, Engine, EngineObserved
-from genbench.engines.cache import CachedModel, Choice, zeroed
+from genbench.engines.cache import CachedModel, zeroed
 from genbench.engines.cpu import CppBackend
 from genbench.engines.families import why_not_fused
 from genbench.engines.parts import Parts
@@ -114,11 +114,7 @@ class DecodeLoop(Engine):
 class EagerEngine(DecodeLoop):
     def build(self, prompt: torch.Tensor, new_tokens: int) -> Parts:
         model, cache = self.cached, self.cached.allocate(prompt, new_tokens)
-
-        def step(tokens: torch.Tensor, position: int) -> Choice:
-            return model.choose(model.extend(tokens[:, None], position, cache))
-
-        return Parts.with_eager_prefill(model, cache, prompt, step)
+        return Parts.with_eager_prefill(model, cache, prompt, partial(model.step, cache))
 
 
 class CompiledEngine(DecodeLoop):
@@ -144,7 +140,7 @@ class CompiledEngine(DecodeLoop):
         self.cached.check_cache_serves(prompt, new_tokens)
         self._graphs_before = self.graphs_compiled()
         if new_tokens == 1:
-            if not isinstance(self._fused, CppBackend) or self._fused.why_not(len(prompt)):
+            if self._fused is None or self._fused.why_not(len(prompt)):
                 raise Unsupported(f"one new token has no decode step, so no compiled code would run. {inductor.REMEDY}")
             return self._fused.build(prompt, new_tokens, self._attention)
         if self._fused is None:

@@ -70,6 +70,16 @@ def test_it_gives_generates_tokens(
 
 
 @interpreted
+def test_a_prefill_alone_is_tuned_too_and_races_no_decode_kernel(tmp_path, like_an_ampere, untuned):
+    folder = save_checkpoint(tmp_path, edit=randomize_vectors, num_hidden_layers=1, num_key_value_heads=1)
+    flags = {"prompt_tokens": 3, "new_tokens": 1, "adjust_target": like_an_ampere}
+    baseline, case = run_cases(model=folder, engine="generate,auto", **flags)
+    assert (case.variant.engine, case.fallbacks, case.observed["compiled_phases"]) == ("compiled", [], ["prefill"])
+    assert case.output_token_ids == baseline.output_token_ids
+    assert not any(name.startswith(("attention", "qkv, 1 x")) for name in case.observed["kernel_races_us"])
+
+
+@interpreted
 @pytest.mark.slow
 def test_one_graph_serves_every_length_and_reads_no_unused_cache(tmp_path, like_an_ampere, untuned, monkeypatch):
     """Two rows fill no tile, three heads share a KV head, and the steps cross from one tile of keys into the next."""
