@@ -288,11 +288,14 @@ class TritonBackend:
         chunks = ChunkPlan(model, prompt)
         with target.ranks.together(), self._failure_as_refusal():
             forward = self._prefill_forward(tuner, chunks, tables)
+        parts = Parts(cache, chunks, partial(chunks.prefill, forward or model.extend, cache), graphed, reads_codes=True)
         if forward:
+            # This compiles the kernels that ran in no race.
+            chunks.shrink_to_fit(partial(parts.prefill, prompt))
+        if chunks.chunk.tokens == first:
             phases.insert(0, "prefill")
         elif not phases:
-            raise Unsupported(f"the prompt fits only in pieces, so no compiled code would run. {REMEDY}")
-        parts = Parts(cache, chunks, partial(chunks.prefill, forward or model.extend, cache), graphed, reads_codes=True)
+            raise Unsupported(f"the prompt fits only in pieces, which the tuned prefill cannot take. {REMEDY}")
         if forward and chunks.chunk == chunks.whole and prompt.numel() <= _GRAPHED_PREFILL_TOKENS:
             # Now, since the graph will hide its attention calls.
             with attention:

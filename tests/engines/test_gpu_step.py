@@ -80,6 +80,25 @@ def test_a_prefill_alone_is_tuned_too_and_races_no_decode_kernel(tmp_path, like_
 
 
 @interpreted
+@pytest.mark.parametrize(("most_tokens", "engine"), [(3, "compiled"), (2, "eager")])
+def test_a_prefill_alone_shrinks_to_fit_and_is_compiled_only_in_whole_rows(
+    tmp_path, like_an_ampere, untuned, monkeypatch, most_tokens, engine
+):
+    honest = gpu.TritonDecoder.logits
+
+    def short_of_memory(decoder, ids, *others):
+        if ids.numel() > most_tokens:
+            raise MemoryError
+        return honest(decoder, ids, *others)
+
+    monkeypatch.setattr(gpu.TritonDecoder, "logits", short_of_memory)
+    folder = save_checkpoint(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
+    flags = {"batch_size": 2, "prompt_tokens": 3, "new_tokens": 1, "adjust_target": like_an_ampere}
+    baseline, case = run_cases(model=folder, engine="generate,auto", **flags)
+    assert (case.status, case.variant.engine, case.output_token_ids) == ("ok", engine, baseline.output_token_ids)
+
+
+@interpreted
 @pytest.mark.slow
 def test_one_graph_serves_every_length_and_reads_no_unused_cache(tmp_path, like_an_ampere, untuned, monkeypatch):
     """Two rows fill no tile, three heads share a KV head, and the steps cross from one tile of keys into the next."""
