@@ -270,21 +270,22 @@ class TritonBackend:
 
     def _build(self, prompt: torch.Tensor, new_tokens: int, attention: AttentionWatch) -> Parts:
         model, target, (rows, first), started = self._model, self._model.target, prompt.shape, time.perf_counter()
-        phases: list[Phase] = ["decode"] if new_tokens > 1 else []
+        decodes, attend = new_tokens > 1, None
         # Before the cache takes the memory that merging matrices and autotuning need.
         with target.ranks.together(), self._failure_as_refusal():
             decoder, tuner = self._decoder, Autotuner(target, model.module.dtype)
-            matmuls = decoder.tune_matmuls(tuner, rows, 1) if phases else {}
+            matmuls = decoder.tune_matmuls(tuner, rows, 1) if decodes else {}
             cache = model.allocate(prompt, new_tokens)
             tables = decoder.position_tables(cache[0].shape[2], first)
-            attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2) if phases else None
+            if decodes:
+                attention_name, attend = decoder.tune_attention(tuner, cache, first + (new_tokens - 2) // 2)
 
         def step(tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, Choice]:
-            logits = decoder.logits(tokens[:, None], positions, cache, tables, matmuls, attend and attend[1])
+            logits = decoder.logits(tokens[:, None], positions, cache, tables, matmuls, attend)
             return logits, model.choose(logits)
 
         zeroed(cache)
-        graphed = GraphedStep(step, *model.first_inputs(prompt), target) if phases else partial(model.step, cache)
+        graphed = GraphedStep(step, *model.first_inputs(prompt), target) if decodes else partial(model.step, cache)
         chunks = ChunkPlan(model, prompt)
         with target.ranks.together(), self._failure_as_refusal():
             forward = self._prefill_forward(tuner, chunks, tables)
@@ -292,9 +293,8 @@ class TritonBackend:
         if forward:
             # This compiles the kernels that ran in no race.
             chunks.shrink_to_fit(partial(parts.prefill, prompt))
-        if chunks.chunk.tokens == first:
-            phases.insert(0, "prefill")
-        elif not phases:
+        is_compiled: dict[Phase, bool] = {"prefill": chunks.chunk.tokens == first, "decode": decodes}
+        if not any(is_compiled.values()):
             raise Unsupported(f"the prompt fits only in pieces, which the tuned prefill cannot take. {REMEDY}")
         if forward and chunks.chunk == chunks.whole and prompt.numel() <= _GRAPHED_PREFILL_TOKENS:
             # Now, since the graph will hide its attention calls.
@@ -305,9 +305,9 @@ class TritonBackend:
         elapsed_s = time.perf_counter() - started
         parts.compilation = Compilation(time_s=elapsed_s, cache="cached" if tuner.all_cached else "cold")
 
-        if attend:
+        if decodes:
             check_replay(model, parts, prompt, new_tokens)
-            parts.observed |= {"cuda_graph": True, "decode_attention_kernel": attend[0]}
+            parts.observed |= {"cuda_graph": True, "decode_attention_kernel": attention_name}
         if forward:
             ids = prompt[: chunks.chunk.rows, : chunks.chunk.tokens]
             logits = forward(ids, 0, rows_of(cache, slice(len(ids))))
@@ -320,7 +320,7 @@ class TritonBackend:
             rest = ", and torch's in the layers with no window" if any(are_plain) else ""
             parts.observed["prefill_attention_kernel"] = f"Triton{rest}"
         parts.observed |= {
-            "compiled_phases": phases,
+            "compiled_phases": [phase for phase in is_compiled if is_compiled[phase]],
             "decode_kernel": f"{self.title}, in Triton",
             "prefill_cuda_graph": isinstance(parts.prefill, GraphedPrefill),
             "kernel_races_us": tuner.rankings,
