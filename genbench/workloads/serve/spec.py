@@ -29,7 +29,8 @@ from genbench.core.workload import (
     Standing,
     WorkloadSpec,
 )
-from genbench.workloads.serve import metrics, search
+from genbench.workloads.serve import metrics
+from genbench.workloads.serve.standing import judge_limits
 
 # In the order that `auto` looks for them.
 SERVERS = ("vllm", "llama.cpp", "transformers")
@@ -434,7 +435,7 @@ class ServeSpec(WorkloadSpec):
     def standing(self, work: Work, figures: Figures, limits: LatencyLimits) -> Standing:
         assert isinstance(work, ServeWork)
         failed = figures.get("failed_share")
-        verdict, reason = _standing(work, figures, _within(work, limits))
+        verdict, reason = judge_limits(work, figures, _within(work, limits))
         return Standing(verdict=verdict, reason=reason, failed_share=(failed and failed.value) or 0)
 
     def capacity(self, work: Work, figures: Figures, limits: LatencyLimits) -> Capacity | Unknown:
@@ -493,45 +494,6 @@ def _within(work: Work, limits: LatencyLimits) -> ServeWork:
     # 50ms and 0.05 need not be one float.
     changed = {f"max_{name}": limit for name, limit in limits.items()}
     return work.model_copy(update={k: v for k, v in changed.items() if not math.isclose(v, getattr(work, k))})
-
-
-def _standing(
-    work: ServeWork, figures: Figures, asked: ServeWork
-) -> tuple[Literal["held", "unproven", "missed"], str | None]:
-    """From the metrics alone. Of limits that it did not run with, they tell only through its percentiles."""
-    missed, held, allowed = figures.get("missed_share"), figures.get("held_requests_per_s"), work.limits.allowed_share
-    if not isinstance(missed, Measured):
-        return "unproven", "its report does not say how many requests met the limits"
-    pairs = list(zip(("ttft", "tpot"), work.limits, asked.limits, strict=False))
-    tighter = {name: new for name, own, new in pairs if new < own}
-    for name, limit in tighter.items():
-        for percent in (50, 99):
-            found = figures.get(f"{name}_p{percent}_s")
-            if percent <= work.percentile and isinstance(found, Measured) and found.value > limit:
-                return (
-                    "missed",
-                    f"its p{percent} {name.upper()} is {format_figure(1e3 * found.value)} ms, over the limit",
-                )
-    other_limits = f"it was measured against other limits ({work.describe_limits()})"
-    if not isinstance(held, Measured):
-        if missed.value > allowed and any(new > own for _, own, new in pairs):
-            return "unproven", f"{other_limits}, and missed those"
-        if missed.value > allowed:
-            return "missed", f"{format_figure(100 * missed.value)}% of its requests missed the limits"
-        if missed.n < search.least_requests(work.limits):
-            return (
-                "unproven",
-                f"{plural(missed.n, 'request')} cannot show that it holds the limits at p{work.percentile:g}",
-            )
-        if work.rate:
-            return "missed", f"it does not hold the limits: {held.reason.rstrip('.') if held else 'no reason is given'}"
-    # Up to 1 request in 100 is over each p99, and they may all be different requests.
-    at_most = 0.01 * len(tighter) + (missed.value if len(tighter) < len(pairs) else 0)
-    tails = ((figures.get(f"{name}_p99_s"), limit) for name, limit in tighter.items())
-    is_shown = round(at_most, 12) <= allowed and all(
-        isinstance(p99, Measured) and p99.value <= top for p99, top in tails
-    )
-    return ("held", None) if is_shown or not tighter else ("unproven", other_limits)
 
 
 def _checked(size: dict[str, Any]) -> dict[str, Any]:
